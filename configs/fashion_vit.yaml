@@ -1,0 +1,36 @@
+# A small ViT on Fashion-MNIST in two epochs: a few minutes on two CPU cores.
+#   python scripts/fashion_mnist.py data/fashion
+#   timm-rope-vit run "$TIMM/train.py" -c configs/fashion_vit.yaml
+# Change the encoding with --model vit_rope_mixed_tiny or --model vit_relbias_tiny.
+data_dir: data/fashion
+num_classes: 10
+
+model: vit_rope_axial_tiny
+gp: token
+model_kwargs:  # --model-kwargs on the command line replaces this whole block
+  img_size: 28  # sets the training grid and the size of the tables; train.py does not pass input_size on
+  patch_size: 4
+  embed_dim: 96
+  depth: 4
+  num_heads: 3
+  init_values: 0  # no layer scale: a shallow model needs none, and it slows a short run
+
+input_size: [1, 28, 28]
+mean: [0.286]
+std: [0.353]
+crop_pct: 1.0
+no_aug: true  # two epochs do not overfit
+
+opt: adamw
+lr: 1.5e-3
+weight_decay: 0.05
+clip_grad: 1.0
+batch_size: 64
+epochs: 2
+sched: cosine
+sched_on_updates: true
+warmup_epochs: 0.2  # a fraction works here, though not on the command line
+
+device: cpu
+workers: 1  # train.py needs at least one
+checkpoint_hist: 1

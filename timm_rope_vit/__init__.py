@@ -1,0 +1,18 @@
+"""ViT and Swin with 2D RoPE or a relative position bias. Importing this package registers them with timm."""
+
+from .layers.attention import Attention
+from .layers.bias import RelativeBias
+from .layers.encodings import EncodingSpec, register_encoding
+from .layers.rope import AxialRope, MixedRope
+from .models import entrypoints as _entrypoints  # noqa: F401
+from .ops.backend import set_attention_backend
+
+__all__ = [
+    "Attention",
+    "AxialRope",
+    "EncodingSpec",
+    "MixedRope",
+    "RelativeBias",
+    "register_encoding",
+    "set_attention_backend",
+]

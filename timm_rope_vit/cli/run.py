@@ -1,0 +1,25 @@
+"""Run one of timm's scripts, unmodified, with these models registered."""
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("script", type=Path, help="train.py, validate.py, ... in a checkout of pytorch-image-models")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.script.is_file():
+        sys.exit(
+            f"timm-rope-vit run: no file {args.script}. timm's scripts are not installed with it; "
+            "clone https://github.com/huggingface/pytorch-image-models and give the path to one."
+        )
+    import timm_rope_vit  # noqa: F401
+
+    # Unlike `python SCRIPT`, this keeps the checkout off sys.path, so the script gets the installed timm.
+    sys.argv = [str(args.script), *args.arguments]
+    runpy.run_path(str(args.script), run_name="__main__")
+    return 0

@@ -1,0 +1,1 @@
+"""Small modules: the position encodings and the attention that uses them."""

@@ -1,0 +1,23 @@
+"""Read and check the sizes and names that several layers take."""
+
+from collections.abc import Collection, Sequence
+
+from torch import Tensor
+
+
+def check_choice(argument: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{argument} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def as_size(argument: str, value: int | Sequence[int]) -> tuple[int, int]:
+    """(height, width) from one number, or from a pair in any container (JSON gives a list)."""
+    pair = tuple(value) if isinstance(value, Sequence) else (value, value)
+    if len(pair) != 2 or not all(isinstance(side, int) and side > 0 for side in pair):
+        raise ValueError(f"{argument} must be a positive integer or a (height, width) pair, not {value!r}.")
+    return pair[0], pair[1]
+
+
+def saved_size(buffer: Tensor) -> tuple[int, int]:
+    """A (height, width) from a checkpoint, where averaging or casting may have made floats of it."""
+    return round(buffer[0].item()), round(buffer[1].item())

@@ -1,0 +1,91 @@
+"""The named encodings, and the one object that builds a block's pair of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+
+from .attention import head_width
+from .bias import RelativeBias
+from .checks import check_choice
+from .rope import AxialRope, MixedRope
+
+
+@dataclass(frozen=True)
+class EncodingSpec:
+    """What a registered encoding is told about the attention layer that it will serve."""
+
+    num_heads: int
+    head_dim: int
+    grid: tuple[int, int]  # the patches of `img_size`, or Swin's window
+    num_prefix_tokens: int
+    rope_theta: float
+    rope_axes: str
+    rope_coords: str
+    device: torch.device | str | None
+    dtype: torch.dtype | None
+
+
+Factory = Callable[[EncodingSpec], nn.Module]
+FactoryT = TypeVar("FactoryT", bound=Factory)
+
+_factories: dict[str, dict[str, Factory]] = {"rope": {}, "rel_bias": {}}
+
+
+def register_encoding(slot: Literal["rope", "rel_bias"], name: str) -> Callable[[FactoryT], FactoryT]:
+    """Make a class or function available to every model as `rope=name` or `rel_bias=name`.
+
+    It is called with an `EncodingSpec`, once per block, and returns a module that maps a grid
+    (height, width) to angles (height * width, heads or 1, head_dim / 2) for `"rope"`, or to one
+    value per offset (heads or 1, 2 height - 1, 2 width - 1) for `"rel_bias"`.
+    """
+    check_choice("slot", slot, _factories)
+    if name == "none" or name in _factories[slot]:
+        raise ValueError(f"{slot}={name!r} is taken, and saved models may rely on it. Choose another name.")
+
+    def register(factory: FactoryT) -> FactoryT:
+        _factories[slot][name] = factory
+        return factory
+
+    return register
+
+
+@register_encoding("rope", "axial")
+def _axial(s: EncodingSpec) -> nn.Module:
+    return AxialRope(s.head_dim, s.rope_theta, s.rope_axes, s.rope_coords, s.grid, s.device, s.dtype)
+
+
+@register_encoding("rope", "mixed")
+def _mixed(s: EncodingSpec) -> nn.Module:
+    return MixedRope(s.head_dim, s.num_heads, s.rope_theta, s.rope_axes, s.rope_coords, s.grid, s.device, s.dtype)
+
+
+@register_encoding("rel_bias", "table")
+def _table(s: EncodingSpec) -> nn.Module:
+    return RelativeBias(s.num_heads, s.grid, s.num_prefix_tokens > 0, s.device, s.dtype)
+
+
+@dataclass(frozen=True)
+class Position:
+    """A model's position arguments, packed once."""
+
+    rope: str
+    rope_theta: float
+    rope_axes: str
+    rope_coords: str
+    rel_bias: str
+
+    def __post_init__(self) -> None:
+        for slot, factories in _factories.items():
+            check_choice(slot, getattr(self, slot), [*factories, "none"])
+
+    def build(self, dim: int, num_heads: int, grid: tuple[int, int], num_prefix: int, **dd: Any) -> dict[str, Any]:
+        """Fresh encodings for one block, as keyword arguments of its attention."""
+        head_dim = head_width(dim, num_heads)
+        spec = EncodingSpec(
+            num_heads, head_dim, grid, num_prefix, self.rope_theta, self.rope_axes, self.rope_coords, **dd
+        )
+        names = {"rope": self.rope, "rel_bias": self.rel_bias}
+        return {slot: _factories[slot][name](spec) for slot, name in names.items() if name != "none"}

@@ -1,0 +1,1 @@
+"""The backbones, their entrypoints and the loading of published checkpoints."""

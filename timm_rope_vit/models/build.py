@@ -1,0 +1,86 @@
+"""Build a backbone through timm, with its weights and, if asked, as a feature extractor."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import timm
+import torch
+from timm.models import build_model_with_cfg, resolve_pretrained_cfg
+from torch import nn
+
+from .._timm_private import FeatureGetterNet
+from ..layers.checks import as_size
+from .backbone import Backbone, adopt_input_size, position_parameter_names
+from .loading import filter_checkpoint
+from .swin import SwinTransformer
+
+
+class Features(FeatureGetterNet):
+    """timm's `features_only` wrapper, plus the hooks that optimizers and trainers look for on the root."""
+
+    @torch.jit.ignore
+    def no_weight_decay(self) -> set[str]:
+        return position_parameter_names(self)
+
+    @torch.jit.ignore
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        self.model.set_grad_checkpointing(enable)
+
+    @torch.jit.ignore
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        def nested(spec: Any) -> Any:
+            if isinstance(spec, str):
+                return spec.replace("^", r"^model\.", 1)
+            return [(nested(pattern), order) for pattern, order in spec]
+
+        return {group: nested(spec) for group, spec in self.model.group_matcher(coarse).items()}
+
+
+def build(
+    backbone: type[Backbone], name: str, defaults: dict[str, Any], pretrained: bool, kwargs: dict[str, Any]
+) -> nn.Module:
+    """Create the entrypoint `name`, with the caller's `kwargs` over its `defaults`."""
+    if pretrained:
+        _check_has_weights(name, kwargs)
+    # Libraries pass this to any timm ViT that must take other sizes.
+    if not kwargs.pop("dynamic_img_size", True):
+        raise ValueError("These models take any image size; leave dynamic_img_size out.")
+
+    feature_cfg: dict[str, Any] = {"feature_cls": Features, "out_indices": kwargs.pop("out_indices", None)}
+    if kwargs.get("feature_cls") == "getter":
+        del kwargs["feature_cls"]
+    elif backbone is SwinTransformer and "feature_cls" not in kwargs:
+        feature_cfg["output_fmt"] = "NHWC"  # as timm's Swin gives
+    if feature_cfg["out_indices"] is None:
+        arguments = defaults | kwargs
+        is_swin = backbone is SwinTransformer
+        feature_cfg["out_indices"] = len(arguments["depths"]) if is_swin else min(3, arguments["depth"])
+    feature_cfg |= kwargs.pop("feature_cfg", None) or {}
+
+    checkpoint_filter: Callable[..., Any] = partial(filter_checkpoint, requested=frozenset(kwargs))
+    model: nn.Module = build_model_with_cfg(
+        backbone,
+        name,
+        pretrained,
+        pretrained_filter_fn=checkpoint_filter,
+        feature_cfg=feature_cfg,
+        **(defaults | kwargs),
+    )
+    # A saved model keeps the preprocessing that it was saved with, unless the caller resizes it.
+    saved_img_size = kwargs.get("pretrained_model_args", {}).get("img_size")
+    overlay = kwargs.get("pretrained_cfg_overlay") or {}
+    if kwargs.get("img_size", saved_img_size) != saved_img_size and "input_size" not in overlay:
+        adopt_input_size(model, as_size("img_size", kwargs["img_size"]))
+    return model
+
+
+def _check_has_weights(name: str, kwargs: dict[str, Any]) -> None:
+    cfg = resolve_pretrained_cfg(name, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay"))
+    if not (cfg.has_weights or cfg.state_dict):
+        family = name.rsplit("_", 1)[0]
+        names = sorted({tagged.split(".")[0] for tagged in timm.list_pretrained(f"{family}_*")})
+        raise RuntimeError(
+            f"No pretrained weights exist for {name}. These have some: {', '.join(names)}. "
+            "Or pass pretrained=False, or bring a timm model over with timm_rope_vit.convert."
+        )

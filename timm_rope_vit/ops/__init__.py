@@ -1,0 +1,1 @@
+"""Functions on tensors: rotation, attention back ends, bias layouts and windows."""

@@ -1,0 +1,51 @@
+"""The process-wide choice of kernels. It is never saved with a model."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+AttentionBackend = Literal["auto", "sdpa", "xformers", "math"]
+RotationBackend = Literal["torch", "triton"]
+
+
+@dataclass
+class _Selection:
+    attention: AttentionBackend = "auto"
+    rotation: RotationBackend = "torch"
+
+
+selected = _Selection()
+
+
+def set_attention_backend(backend: AttentionBackend = "auto", *, rotation: RotationBackend = "torch") -> None:
+    """Choose the kernels that every `Attention` in this process runs on.
+
+    Args:
+        backend: `"sdpa"` is PyTorch's fused attention, `"xformers"` is `memory_efficient_attention`,
+            `"math"` is the formula in plain operations (it alone has second derivatives), and
+            `"auto"` picks between SDPA and math for each call.
+        rotation: `"triton"` rotates q and k with the Triton kernel, on CUDA.
+
+    Raises:
+        ValueError: A name is unknown.
+        RuntimeError: The library behind a name is missing.
+    """
+    for kind, name, names in (("attention", backend, AttentionBackend), ("rotation", rotation, RotationBackend)):
+        if name not in get_args(names):
+            raise ValueError(f"Unknown {kind} back end {name!r}; choose from {get_args(names)}.")
+    if backend == "xformers":
+        _require(
+            "xformers.ops",
+            "memory_efficient_attention",
+            "Install xformers 0.0.35, or a later one together with mslk from PyTorch's package index",
+        )
+    if rotation == "triton":
+        _require("triton", "jit", "Install triton")
+    selected.attention, selected.rotation = backend, rotation
+
+
+def _require(module: str, name: str, remedy: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise RuntimeError(f"Cannot use {module}.{name}: {error}. {remedy}, or keep the default back end.") from error

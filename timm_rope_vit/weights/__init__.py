@@ -1,0 +1,1 @@
+"""Move weights in and out: convert a timm model, export a training run, share the result."""
