@@ -1,11 +1,13 @@
 """ViT and Swin with 2D RoPE or a relative position bias. Importing this package registers them with timm."""
 
+from .inference.attention_maps import attention_maps
 from .layers.attention import Attention
 from .layers.bias import RelativeBias
 from .layers.encodings import EncodingSpec, register_encoding
 from .layers.rope import AxialRope, MixedRope
 from .models import entrypoints as _entrypoints  # noqa: F401
 from .ops.backend import set_attention_backend
+from .weights.convert import convert
 
 __all__ = [
     "Attention",
@@ -13,6 +15,8 @@ __all__ = [
     "EncodingSpec",
     "MixedRope",
     "RelativeBias",
+    "attention_maps",
+    "convert",
     "register_encoding",
     "set_attention_backend",
 ]

@@ -5,11 +5,22 @@ Each imports the package inside `run`, and by its absolute name, so that `--help
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 
-from . import run
+from . import attention, config, convert, export, list_models, predict, push, run, sweep
 
-_COMMANDS = {"run": run}
+_COMMANDS = {
+    "list": list_models,
+    "config": config,
+    "run": run,
+    "export": export,
+    "push": push,
+    "convert": convert,
+    "predict": predict,
+    "sweep": sweep,
+    "attention": attention,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,10 +31,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.command == "run":  # a script's errors keep their tracebacks
         return run.run(args)
+
+    def report(message: object, *_: object) -> None:
+        print(f"timm-rope-vit {args.command}: {' '.join(str(message).split())}", file=sys.stderr)
+
     try:
-        return int(_COMMANDS[args.command].run(args))
+        with warnings.catch_warnings():
+            warnings.showwarning = report  # type: ignore[assignment]
+            return int(_COMMANDS[args.command].run(args))
     except (OSError, ValueError, RuntimeError) as error:
-        print(f"timm-rope-vit {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
+        report(error)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -59,12 +59,12 @@ def rename_swin(state: State, windows: dict[str, tuple[int, int]]) -> State:
     """Swin's tables and frequencies under our keys, given each attention layer's window."""
     state = {k: v for k, v in state.items() if not k.endswith(_DERIVED)}
     for attn, window in windows.items():
-        state[f"{attn}.window"] = _size_buffer(window)
+        state[f"{attn}.window"] = size_buffer(window)
         if f"{attn}.{_TABLE}" in state:
             state[f"{attn}.rel_bias.table"] = _table(state.pop(f"{attn}.{_TABLE}"), window)
         if f"{attn}.rope_freqs" in state:
             state[f"{attn}.rope.freqs"] = state.pop(f"{attn}.rope_freqs")
-            state[f"{attn}.rope.train_grid"] = _size_buffer(window)
+            state[f"{attn}.rope.train_grid"] = size_buffer(window)
     return state
 
 
@@ -77,7 +77,7 @@ def widen_window(state: State, attn: str, window: tuple[int, int]) -> None:
         state[key] = F.pad(table, (across, across, down, down), mode="replicate")
     for key in (f"{attn}.window", f"{attn}.rope.train_grid"):
         if key in state:
-            state[key] = _size_buffer(window)
+            state[key] = size_buffer(window)
 
 
 def _published_vit(state: State, model: Backbone, input_size: tuple[int, int]) -> State:
@@ -96,13 +96,13 @@ def _published_vit(state: State, model: Backbone, input_size: tuple[int, int]) -
     is_beit = rows is not None or "blocks.0.attn.q_bias" in state
     state = rename_vit(state, grid, attn.num_heads)  # type: ignore[arg-type]
     if "pos_embed" in state:
-        state["pos_embed_grid"] = _size_buffer(grid)
+        state["pos_embed_grid"] = size_buffer(grid)
     if not is_beit:
         # Without learned frequencies this layout means the published axial ones, whatever the model asks for.
         axial = axial_frequencies(attn.head_dim, _PUBLISHED_VIT_THETA, "xy")  # type: ignore[arg-type]
         for block in [key.removesuffix(".ls1.gamma") for key in state if key.endswith(".ls1.gamma")]:
             state.setdefault(f"{block}.attn.rope.freqs", axial)
-            state[f"{block}.attn.rope.train_grid"] = _size_buffer(grid)
+            state[f"{block}.attn.rope.train_grid"] = size_buffer(grid)
     return state
 
 
@@ -143,7 +143,7 @@ def _table(rows: Tensor, grid: tuple[int, int]) -> Tensor:
     return rearrange(rows, "(dy dx) h -> h dy dx", dy=2 * grid[0] - 1)
 
 
-def _size_buffer(size: tuple[int, int]) -> Tensor:
+def size_buffer(size: tuple[int, int]) -> Tensor:
     return torch.tensor(size, device="cpu")
 
 

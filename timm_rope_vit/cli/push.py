@@ -1,0 +1,30 @@
+"""Upload a folder from `export` or `convert` to the Hugging Face Hub."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("repo", metavar="USER/REPO")
+    add_options(parser)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--public", action="store_true", help="let anyone download it (default: private)")
+    parser.add_argument("--overwrite", action="store_true", help="replace a model that is already there")
+
+
+def run(args: argparse.Namespace) -> int:
+    upload(args.folder, args.repo, args)
+    return 0
+
+
+def upload(folder: Path, repo: str, args: argparse.Namespace) -> None:
+    from huggingface_hub import logging
+
+    from timm_rope_vit.weights.push import push_folder
+
+    logging.set_verbosity_error()  # it would log every retry
+    address = push_folder(folder, repo, public=args.public, overwrite=args.overwrite)
+    print(f"Pushed to {address} ({'public' if args.public else 'private'}).")

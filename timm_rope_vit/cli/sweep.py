@@ -1,0 +1,51 @@
+"""Measure accuracy over image sizes and aspect ratios; write a table, a CSV file and a plot."""
+
+import argparse
+from pathlib import Path
+
+from .arguments import MODEL_HELP, positive, size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", metavar="model", help=MODEL_HELP)
+    parser.add_argument("--data", type=Path, required=True, help="a folder with one subfolder of images per class")
+    parser.add_argument("--sizes", type=size, nargs="+", required=True, help="such as 224 448 224x448 (height x width)")
+    parser.add_argument("--coords", nargs="+", choices=("index", "rescaled"), default=[], help="RoPE rules to compare")
+    parser.add_argument(
+        "--windows",
+        nargs="+",
+        choices=("fixed", "scaled"),
+        default=["fixed"],
+        help="Swin rules to compare: keep the window, or scale it with the image",
+    )
+    parser.add_argument("--crop-mode", choices=("center", "squash", "border"), help="default: each model's own")
+    parser.add_argument("--limit", type=positive, help="use only this many images, evenly spread")
+    parser.add_argument("--batch-size", type=positive, default=32)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--out", type=Path, default=Path("sweep"), help="folder for the results (default: %(default)s)")
+    parser.add_argument("--overwrite", action="store_true", help="replace earlier results")
+
+
+def run(args: argparse.Namespace) -> int:
+    from timm_rope_vit.inference import report
+    from timm_rope_vit.inference.sweep import sweep
+
+    table_file, csv_file, plot_file = files = [args.out / f"sweep.{suffix}" for suffix in ("md", "csv", "png")]
+    if not args.overwrite and any(file.exists() for file in files):
+        raise FileExistsError(f"{args.out} already holds a sweep. Pass another --out, or --overwrite.")
+    figure = report.new_figure(9, 4.5)
+    args.out.mkdir(parents=True, exist_ok=True)
+    models, sizes, coords, windows = (
+        list(dict.fromkeys(a)) for a in (args.models, args.sizes, args.coords, args.windows)
+    )
+    options = {name: getattr(args, name) for name in ("limit", "crop_mode", "batch_size", "device")}
+    results = sweep(models, args.data, sizes, coords=coords, windows=windows, **options)
+
+    table = report.markdown_table(results)
+    print(table)
+    table_file.write_text(table, encoding="utf-8")
+    report.write_csv(results, csv_file)
+    report.draw(results, figure)
+    figure.savefig(plot_file, dpi=120)
+    print(f"Wrote {table_file}, {csv_file} and {plot_file}.")
+    return 0

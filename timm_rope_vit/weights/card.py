@@ -1,0 +1,94 @@
+"""The model card of a Hub folder."""
+
+import re
+import string
+from dataclasses import dataclass
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCardData
+
+from ..models.backbone import Backbone
+
+# The Hub rejects a licence outside its list unless it is declared as "other".
+_HUB_LICENSES = re.compile(
+    r"apache-2\.0|mit|bsd(-[23]-clause)?|[al]?gpl-3\.0|mpl-2\.0|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0"
+    r"|apple-a(scl|mlr)|gemma|openrail|unlicense|unknown"
+)
+_METRIC_TYPES = {"top1": "accuracy", "top5": "top5_accuracy"}
+
+
+@dataclass(frozen=True)
+class Score:
+    metric: str
+    value: float
+    dataset: str
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where the weights came from."""
+
+    summary: str  # Markdown
+    base_model: str | None = None
+    score: Score | None = None
+
+
+def model_card(model: Backbone, provenance: Provenance, folder_name: str, repo_id: str | None) -> str:
+    cfg: Any = model.pretrained_cfg
+    title = repo_id or folder_name
+    source = f"hf-hub:{repo_id}" if repo_id else f"local-dir:{folder_name}"
+    facts = {
+        "Architecture": cfg["architecture"],
+        "Parameters": f"{sum(parameter.numel() for parameter in model.parameters()):,}",
+        "Input (channels, height, width)": " x ".join(map(str, cfg["input_size"])),
+        "Mean": ", ".join(f"{value:g}" for value in cfg["mean"]),
+        "Standard deviation": ", ".join(f"{value:g}" for value in cfg["std"]),
+        "Base model": provenance.base_model,
+        "Licence": cfg.get("license"),
+    }
+    if score := provenance.score:
+        facts[f"Score ({score.metric})"] = f"{score.value:.2f} on {score.dataset}"
+    usage = (
+        "import timm\nimport timm_rope_vit  # registers the architecture\n\n"
+        f"model = timm.create_model({source!r}, pretrained=True).eval()\n"
+        "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))"
+    )
+    sections = [
+        f"---\n{_metadata(model, provenance, title).to_yaml()}\n---",
+        f"# {as_text(title)}",
+        provenance.summary,
+        "\n".join(f"- **{as_text(name)}:** {as_text(value)}" for name, value in facts.items() if value),
+        "## Use",
+        'This architecture comes from the timm-rope-vit plugin. Without the import, timm reports "Unknown model".',
+        _fenced("pip install ./timm-rope-vit  # a clone of the plugin's repository", "sh"),
+        _fenced(usage, "python"),
+    ]
+    if isinstance(names := cfg.get("label_names"), list | tuple):
+        sections += ["## Classes", _fenced("\n".join(f"{index}: {name}" for index, name in enumerate(names)), "text")]
+    return "\n\n".join(sections) + "\n"
+
+
+def as_text(text: str) -> str:
+    """Escape Markdown and HTML, on one line."""
+    markup = set(string.punctuation) - set(".,-/():'\"%?;")
+    return "".join("\\" + char if char in markup else char for char in " ".join(text.split()))
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _metadata(model: Backbone, provenance: Provenance, title: str) -> ModelCardData:
+    cfg: Any = model.pretrained_cfg
+    task = "image-classification" if model.num_classes else "image-feature-extraction"
+    data = ModelCardData(
+        library_name="timm", pipeline_tag=task, tags=["timm", "timm-rope-vit"], base_model=provenance.base_model
+    )
+    if name := re.sub(r"[^a-z0-9.]+", "-", (cfg.get("license") or "").lower()).strip("-"):
+        data.license, data.license_name = (name, None) if _HUB_LICENSES.fullmatch(name) else ("other", name)
+    if score := provenance.score:
+        data.model_name = title
+        metric_type = _METRIC_TYPES.get(score.metric, score.metric)
+        data.eval_results = [EvalResult(task, "imagefolder", score.dataset, metric_type, round(score.value, 3))]
+    return data

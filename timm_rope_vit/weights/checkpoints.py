@@ -1,0 +1,69 @@
+"""Read what timm's train.py leaves behind: which checkpoint is best, and which weights earned its score."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from timm.models import clean_state_dict
+from torch import Tensor
+
+from .._timm_private import load_weights_only
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    file: Path
+    args: Namespace  # train.py's arguments
+    weights: dict[str, Tensor]
+    is_ema: bool
+    epochs: int
+    score: float | None  # the value of `metric`; recovery checkpoints have none
+
+    @property
+    def metric(self) -> str:
+        return str(self.args.eval_metric) if self.args.val_split else "training loss"
+
+    def locate(self, path: str) -> Path | None:
+        """Find a path among the arguments. A relative one began where train.py ran: here, or above the run."""
+        roots = (*self.file.resolve().parents, Path.cwd())
+        return next((root / path for root in roots if (root / path).exists()), None)
+
+
+def best_checkpoint(run: Path) -> Checkpoint:
+    """The checkpoint `run` itself, or the best one in that folder."""
+    if run.is_file():
+        return _read(run)
+    if not (run / "model_best.pth.tar").is_file():
+        runs = sorted(str(file.parent) for file in run.glob("*/model_best.pth.tar"))
+        hint = (
+            f"Choose one of its runs: {', '.join(runs)}." if runs else "Give train.py's output folder or a checkpoint."
+        )
+        raise FileNotFoundError(f"There is no model_best.pth.tar in {run}. {hint}")
+    best = _read(run / "model_best.pth.tar")
+    if best.args.resume:  # train.py may forget its best score on resuming, and then overwrites model_best
+        sign = -1 if "loss" in best.metric else 1
+        for other in map(_read, sorted(run.glob("checkpoint-*.pth.tar"))):
+            if other.metric == best.metric and sign * ((other.score or 0) - (best.score or 0)) > 0:
+                best = other
+    return best
+
+
+def _read(file: Path) -> Checkpoint:
+    try:
+        saved: Any = load_weights_only(str(file), mmap=True)
+    except (RuntimeError, OSError) as error:
+        raise ValueError(
+            f"Cannot read {file}: it is damaged, is no PyTorch checkpoint, or holds objects that are unsafe to "
+            "unpickle. Use another checkpoint of the run."
+        ) from error
+    if not isinstance(saved, dict) or not isinstance(saved.get("args"), Namespace) or "state_dict" not in saved:
+        raise ValueError(
+            f"{file} lacks train.py's arguments, so its model and preprocessing are unknown. "
+            "Use a checkpoint as train.py wrote it."
+        )
+    args = saved["args"]
+    # train.py ranks checkpoints by the EMA's score whenever it validates the EMA.
+    is_ema = "state_dict_ema" in saved and bool(args.val_split) and not args.model_ema_force_cpu
+    weights = clean_state_dict(saved["state_dict_ema" if is_ema else "state_dict"])
+    return Checkpoint(file, args, weights, is_ema, saved["epoch"] + 1, saved.get("metric"))

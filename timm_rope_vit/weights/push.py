@@ -1,0 +1,56 @@
+"""Upload a Hub folder."""
+
+import shlex
+from http import HTTPStatus
+from pathlib import Path
+
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import validate_repo_id
+
+from .folder import FILES
+
+
+def push_folder(folder: Path, repo_id: str, *, public: bool = False, overwrite: bool = False) -> str:
+    """Upload the weights, config and card in one commit, and return the model's address."""
+    validate_repo_id(repo_id)
+    if missing := [name for name in FILES if not (folder / name).is_file()]:
+        raise FileNotFoundError(f"{folder} lacks {', '.join(missing)}. Push a folder from `export` or `convert`.")
+    retry = f"The folder is intact; retry with `timm-rope-vit push {shlex.quote(str(folder))} {repo_id}`."
+    if get_token() is None:
+        raise PermissionError(f"There is no Hugging Face token; run `hf auth login` or set HF_TOKEN. {retry}")
+    api = HfApi(library_name="timm-rope-vit")
+    try:
+        repo_id = _claim(api, repo_id, public, overwrite)
+        api.upload_folder(repo_id=repo_id, folder_path=folder, allow_patterns=list(FILES), commit_message="Add model")
+    except FileExistsError:
+        raise
+    except Exception as error:  # huggingface_hub passes on its HTTP client's errors, or wraps them
+        if _status(error) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            raise PermissionError(f"Your token may not write to {repo_id}; use one that may. {retry}") from error
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise ConnectionError(f"The upload to {repo_id} failed ({reason}). {retry}") from error
+    return f"{api.endpoint}/{repo_id}"
+
+
+def _claim(api: HfApi, repo_id: str, public: bool, overwrite: bool) -> str:
+    """Create the repository, or make sure that the existing one is as the user expects."""
+    try:
+        return api.create_repo(repo_id, private=not public).repo_id
+    except HfHubHTTPError as error:
+        if _status(error) != HTTPStatus.CONFLICT:
+            raise
+    info = api.model_info(repo_id)
+    if not info.private and not public:
+        raise FileExistsError(f"{repo_id} exists and is public. Pass --public to publish there, or use a new name.")
+    if info.private and public:
+        raise FileExistsError(f"{repo_id} exists and is private. Leave out --public, or change that on the Hub.")
+    if not overwrite and any(file.rfilename in FILES for file in info.siblings or ()):
+        raise FileExistsError(f"{repo_id} already holds a model or a card. Pass --overwrite, or use a new name.")
+    return repo_id
+
+
+def _status(error: BaseException | None) -> int | None:
+    while error is not None and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    return None if error is None else error.response.status_code
