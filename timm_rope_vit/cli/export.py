@@ -23,13 +23,7 @@ def run(args: argparse.Namespace) -> int:
     if args.public and not args.push:
         raise ValueError("--public applies to an upload; add --push USER/REPO.")
     checkpoint = export_run(
-        args.run,
-        args.out,
-        data=args.data,
-        labels=args.labels,
-        license=args.license,
-        repo_id=args.push,
-        overwrite=args.overwrite,
+        args.run, args.out, data=args.data, labels=args.labels, license=args.license, overwrite=args.overwrite
     )
     score = "" if checkpoint.score is None else f", {checkpoint.metric} {checkpoint.score:.2f}"
     weights = "EMA weights" if checkpoint.is_ema else "weights"

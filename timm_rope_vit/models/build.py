@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import timm
 import torch
@@ -18,6 +18,9 @@ from .swin import SwinTransformer
 
 class Features(FeatureGetterNet):
     """timm's `features_only` wrapper, plus the hooks that optimizers and trainers look for on the root."""
+
+    if TYPE_CHECKING:  # TorchScript would read the annotation
+        model: Any
 
     @torch.jit.ignore
     def no_weight_decay(self) -> set[str]:

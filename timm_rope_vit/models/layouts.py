@@ -68,7 +68,7 @@ def rename_swin(state: State, windows: dict[str, tuple[int, int]]) -> State:
     return state
 
 
-def widen_window(state: State, attn: str, window: tuple[int, int]) -> None:
+def _widen_window(state: State, attn: str, window: tuple[int, int]) -> None:
     """Undo timm's shrinking of a window to a small map: every offset of that map keeps its bias."""
     key = f"{attn}.rel_bias.table"
     if key in state:
@@ -131,7 +131,7 @@ def _published_swin(state: State, model: SwinTransformer) -> State:
 
     state = rename_swin(state, windows)
     for name in shrunk:
-        widen_window(state, name, layers[name].window_size)
+        _widen_window(state, name, layers[name].window_size)
     for name, layer in layers.items():
         freqs = state.get(f"{name}.rope.freqs")
         if isinstance(layer.rope, AxialRope) and freqs is not None and freqs.allclose(freqs[:, :1], atol=1e-6):

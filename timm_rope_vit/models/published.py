@@ -45,4 +45,6 @@ def pretrained_cfgs(family: str, size: str) -> dict[str, PretrainedCfg]:
 
 def _from_timm(name: str) -> PretrainedCfg:
     """timm's own preprocessing, licence and Hub id for these weights, freed from their fixed size."""
-    return replace(get_pretrained_cfg(name), url=None, fixed_input_size=False)
+    cfg = get_pretrained_cfg(name, allow_unregistered=False)
+    assert cfg is not None
+    return replace(cfg, url=None, fixed_input_size=False)

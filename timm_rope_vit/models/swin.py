@@ -140,7 +140,8 @@ class SwinTransformer(Backbone):
 
         self.layers = nn.Sequential()
         self.feature_info: list[dict[str, Any]] = []
-        for i, rates in enumerate(calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)):
+        drop_paths: Any = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
+        for i, rates in enumerate(drop_paths):
             downsample = PatchMerging(dims[i - 1], norm, **dd) if i else nn.Identity()
             self.layers.append(Stage(downsample, [block(i, j, rate) for j, rate in enumerate(rates)]))
             reduction = max(self.patch_embed.patch_size) * 2**i
@@ -189,7 +190,7 @@ class SwinTransformer(Backbone):
     @torch.jit.ignore
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
         blocks = [(r"^layers\.(\d+)\.downsample", (0,)), (r"^layers\.(\d+)\.blocks\.(\d+)", None), (r"^norm", (99999,))]
-        return {"stem": r"^(patch_embed|pos_embed)", "blocks": r"^layers\.(\d+)" if coarse else blocks}
+        return {"stem": r"^(?:patch_embed|pos_embed)", "blocks": r"^layers\.(\d+)" if coarse else blocks}
 
     @torch.jit.ignore
     def set_grad_checkpointing(self, enable: bool = True) -> None:

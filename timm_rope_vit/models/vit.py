@@ -102,7 +102,7 @@ class VisionTransformer(Backbone):
         super().__init__(stem, abs_pos, num_classes, **dd)
         position = Position(rope, rope_theta, rope_axes, rope_coords, rel_bias)
         check_choice("norm_layer", norm_layer, _NORMS)
-        norm = partial(_NORMS[norm_layer], eps=norm_eps)
+        norm: Any = partial(_NORMS[norm_layer], eps=norm_eps)
         act = get_act_layer(act_layer)
         self.num_features = self.head_hidden_size = embed_dim
         self.has_class_token = class_token
@@ -144,7 +144,8 @@ class VisionTransformer(Backbone):
             )
             return Block(embed_dim, attn, mlp, norm, init_values, drop_path, **dd)
 
-        self.blocks = nn.ModuleList(map(block, calculate_drop_path_rates(drop_path_rate, depth)))
+        drop_paths: Any = calculate_drop_path_rates(drop_path_rate, depth)
+        self.blocks = nn.ModuleList(map(block, drop_paths))
         self.feature_info = [
             {"module": f"blocks.{i}", "num_chs": embed_dim, "reduction": max(self.patch_embed.patch_size)}
             for i in range(depth)
@@ -254,7 +255,7 @@ class VisionTransformer(Backbone):
     @torch.jit.ignore
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
         return {
-            "stem": r"^(cls_token|reg_token|pos_embed|patch_embed|norm_pre)",
+            "stem": r"^(?:cls_token|reg_token|pos_embed|patch_embed|norm_pre)",
             "blocks": [(r"^blocks\.(\d+)", None), (r"^norm", (99999,))],
         }
 

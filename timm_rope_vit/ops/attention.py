@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backend import selected
-from .capture import is_capturing
+from .capture import is_capturing, is_transforming
 
 # Several CUDA kernels put the batch and the heads on grid axes of this length.
 _CUDA_GRID_LIMIT = 65_535
@@ -35,7 +35,7 @@ def _dispatch(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
     kernel = {"auto": _sdpa, "sdpa": _sdpa, "xformers": _xformers, "math": _math}[selected.attention]
     if is_capturing():
         return kernel(q, k, v, bias, scale, dropout)
-    if q.numel() == 0:
+    if q.numel() == 0 or is_transforming():
         return _math(q, k, v, bias, scale, dropout)
     if bias is not None and bias.requires_grad:
         if selected.attention == "auto" and q.is_cpu:

@@ -13,3 +13,8 @@ def is_capturing() -> bool:
     if not torch.jit.is_scripting():
         capturing = torch.jit.is_tracing() or torch.compiler.is_compiling()
     return capturing
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` wraps the tensors, which hides their gradients and forbids writing in place."""
+    return torch._C._are_functorch_transforms_active()

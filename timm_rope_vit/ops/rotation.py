@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .backend import selected
-from .capture import is_capturing
+from .capture import is_capturing, is_transforming
 
 
 def rotate_qk(qkv: Tensor, angles: Tensor, num_prefix: int) -> list[Tensor]:
@@ -37,7 +37,7 @@ def can_rotate_in_place(qkv: Tensor) -> bool:
         and (qkv.is_cpu or qkv.is_cuda)
         and qkv.numel() > 0
         and qkv.is_contiguous()
-        and not torch._C._are_functorch_transforms_active()
+        and not is_transforming()
     )
 
 

@@ -33,10 +33,10 @@ class Provenance:
     score: Score | None = None
 
 
-def model_card(model: Backbone, provenance: Provenance, folder_name: str, repo_id: str | None) -> str:
+def model_card(model: Backbone, provenance: Provenance, title: str) -> str:
+    """The card of a folder whose name is `title`."""
     cfg: Any = model.pretrained_cfg
-    title = repo_id or folder_name
-    source = f"hf-hub:{repo_id}" if repo_id else f"local-dir:{folder_name}"
+    source = f"local-dir:{title}"
     facts = {
         "Architecture": cfg["architecture"],
         "Parameters": f"{sum(parameter.numel() for parameter in model.parameters()):,}",
@@ -66,6 +66,12 @@ def model_card(model: Backbone, provenance: Provenance, folder_name: str, repo_i
     if isinstance(names := cfg.get("label_names"), list | tuple):
         sections += ["## Classes", _fenced("\n".join(f"{index}: {name}" for index, name in enumerate(names)), "text")]
     return "\n\n".join(sections) + "\n"
+
+
+def addressed_to(card: bytes, repo_id: str) -> bytes:
+    """The card, with its example loading from the Hub rather than from the folder."""
+    call = rb"(?<=\nmodel = timm.create_model\().local-dir:.*(?=, pretrained=True)"
+    return re.sub(call, repr(f"hf-hub:{repo_id}").encode(), card, count=1)
 
 
 def as_text(text: str) -> str:

@@ -9,7 +9,7 @@ from timm.layers import get_device_dtype
 from torch import Tensor, nn
 
 from ..models.backbone import Backbone
-from ..models.entrypoints import ENTRYPOINTS
+from ..models.entrypoints import ENTRYPOINTS, default_cfgs
 from ..models.layouts import State
 from ..models.loading import check_keys
 from .describe import Description, describe
@@ -51,9 +51,9 @@ def convert(
     source = describe(model)
     requested = {"rope": rope, "rel_bias": rel_bias, "abs_pos": abs_pos}
     changes = {slot: value for slot, value in requested.items() if value not in (None, source.args[slot])}
-    args = source.args | changes
+    args: dict[str, Any] = source.args | changes
     name = _closest_entrypoint(source.backbone, args)
-    converted = timm.create_model(
+    converted: Any = timm.create_model(
         name, pretrained_cfg=_carried_cfg(model, name, args), **args, **get_device_dtype(model)
     )
 
@@ -112,7 +112,7 @@ def _closest_entrypoint(backbone: str, args: dict[str, Any]) -> str:
 
 
 def _carried_cfg(model: nn.Module, name: str, args: dict[str, Any]) -> dict[str, Any]:
-    source, own = getattr(model, "pretrained_cfg", {}), timm.get_pretrained_cfg(name)
+    source, own = getattr(model, "pretrained_cfg", {}), default_cfgs[name].default
     carried = _CARRIED + ("label_names", "label_descriptions") * (source.get("num_classes") == args["num_classes"])
     cfg = {key: source[key] for key in carried if key in source}
     return cfg | {"num_classes": args["num_classes"], "first_conv": own.first_conv, "classifier": own.classifier}

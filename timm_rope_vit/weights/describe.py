@@ -16,7 +16,7 @@ from torch import nn
 
 from ..layers.rope import axial_frequencies
 from ..models.backbone import Backbone
-from ..models.layouts import State, rename_swin, rename_vit, size_buffer, widen_window
+from ..models.layouts import State, rename_swin, rename_vit, size_buffer
 from .folder import model_arguments
 
 _ACTIVATIONS = {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu", "SiLU": "silu", "ReLU": "relu"}
@@ -210,13 +210,11 @@ def _swin(model: Any) -> Description:
     _require(not any(block.always_partition for block in blocks.values()), "always_partition")
     _require(stages[0][0].attn.proj.in_features == args["embed_dim"], "head_dim")
     state = rename_swin(dict(model.state_dict()), {name: tuple(block.window_size) for name, block in blocks.items()})
-    for name, block in blocks.items():
-        widen_window(state, name, block.target_window_size)
     args |= {
         "global_pool": model.head.global_pool.pool_type,
         "depths": [len(stage) for stage in stages],
         "num_heads": [stage[0].attn.num_heads for stage in stages],
-        "window_size": [tuple(stage[0].target_window_size) for stage in stages],
+        "window_size": [tuple(stage[0].window_size) for stage in stages],
         "rel_bias": "table",
         "abs_pos": False,
         "qkv_bias": "layers.0.blocks.0.attn.qkv.bias" in state,

@@ -27,7 +27,6 @@ def export_run(
     data: Path | None = None,
     labels: Path | None = None,
     license: str | None = None,
-    repo_id: str | None = None,
     overwrite: bool = False,
 ) -> Checkpoint:
     """Write the run's best weights to `out`, and return the checkpoint that they came from."""
@@ -60,7 +59,7 @@ def export_run(
         warnings.warn(
             f"timm's config cannot record images in mode {args.input_img_mode}; tell its users.", stacklevel=2
         )
-    write_folder(model, out, provenance, repo_id=repo_id, overwrite=overwrite)
+    write_folder(model, out, provenance, overwrite=overwrite)
     return checkpoint
 
 
@@ -74,21 +73,21 @@ def _rebuild(checkpoint: Checkpoint) -> Backbone:
         name = f"local-dir:{base}"
     if "patch_embed.proj.weight" not in weights:
         raise ValueError(f"{args.model} is not one of this package's models; export it with timm's save_for_hf.")
-    model_args = {
+    model_args: dict[str, Any] = {
         "num_classes": args.num_classes,
         "global_pool": args.gp,
         "in_chans": weights["patch_embed.proj.weight"].shape[1],
         **args.model_kwargs,
     }
-    model = timm.create_model(name, **model_args)
+    model: Any = timm.create_model(name, **model_args)
     if not isinstance(model, Backbone):
         raise ValueError(f"{args.model} is not one of this package's models; export it with timm's save_for_hf.")
 
     # Some versions of train.py size the model by --img-size. Loading at another size would resample.
     grid = _stored_grid(weights)
     if grid not in (None, model.patch_embed.grid_size):
-        img_size = [side * patch for side, patch in zip(grid, model.patch_embed.patch_size, strict=True)]
-        model = timm.create_model(name, **(model_args | {"img_size": img_size}))
+        model_args["img_size"] = [side * patch for side, patch in zip(grid, model.patch_embed.patch_size, strict=True)]
+        model = timm.create_model(name, **model_args)
     check_keys(weights, model.state_dict())
     model.load_state_dict(weights)
     return model.eval()

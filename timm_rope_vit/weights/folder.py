@@ -27,9 +27,7 @@ def check_destination(out: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{out} already holds a model. Choose a new folder, or pass --overwrite.")
 
 
-def write_folder(
-    model: Backbone, out: Path, provenance: Provenance, *, repo_id: str | None = None, overwrite: bool = False
-) -> None:
+def write_folder(model: Backbone, out: Path, provenance: Provenance, *, overwrite: bool = False) -> None:
     """Save beside `out`, check that the copy computes the same, and only then move it into place."""
     check_destination(out, overwrite)
     out = out.resolve()
@@ -39,7 +37,7 @@ def write_folder(
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
         draft, previous = Path(scratch, "draft"), Path(scratch, "previous")
         save_for_hf(model, str(draft), labels, model_arguments(model), safe_serialization=True)
-        (draft / "README.md").write_text(model_card(model, provenance, out.name, repo_id), encoding="utf-8")
+        (draft / "README.md").write_text(model_card(model, provenance, out.name), encoding="utf-8")
         shutil.copymode(draft / "config.json", draft / "model.safetensors")  # safetensors ignores the umask
         _verify(model, draft)
         try:
@@ -61,7 +59,7 @@ def model_arguments(model: Backbone) -> dict[str, Any]:
 
 
 def _verify(model: Backbone, folder: Path) -> None:
-    reloaded = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    reloaded: Any = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     images = torch.randn(1, *reloaded.pretrained_cfg["input_size"], generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         expected, actual = model(images), reloaded(images)

@@ -4,10 +4,11 @@ import shlex
 from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import HfApi, get_token
+from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
+from .card import addressed_to
 from .folder import FILES
 
 
@@ -22,7 +23,9 @@ def push_folder(folder: Path, repo_id: str, *, public: bool = False, overwrite: 
     api = HfApi(library_name="timm-rope-vit")
     try:
         repo_id = _claim(api, repo_id, public, overwrite)
-        api.upload_folder(repo_id=repo_id, folder_path=folder, allow_patterns=list(FILES), commit_message="Add model")
+        contents: dict[str, Path | bytes] = {name: folder / name for name in FILES}
+        contents["README.md"] = addressed_to((folder / "README.md").read_bytes(), repo_id)
+        api.create_commit(repo_id, [CommitOperationAdd(*file) for file in contents.items()], commit_message="Add model")
     except FileExistsError:
         raise
     except Exception as error:  # huggingface_hub passes on its HTTP client's errors, or wraps them

@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
+
+import timm_rope_vit
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_on_the_default_backend():
+    torch.manual_seed(0)
+    yield
+    timm_rope_vit.set_attention_backend("auto")
+
+
+@pytest.fixture(scope="session")
+def timm_checkout():
+    if "TIMM_CHECKOUT" not in os.environ:
+        pytest.skip("set TIMM_CHECKOUT to a checkout of huggingface/pytorch-image-models")
+    return Path(os.environ["TIMM_CHECKOUT"])
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process; gives its exit code, stdout and stderr."""
+    from timm_rope_vit.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run

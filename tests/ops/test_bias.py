@@ -1,0 +1,64 @@
+import pytest
+import torch
+from support import gradients, sharpen
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from timm_rope_vit import Attention, RelativeBias
+
+
+class LargestAllocation(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
+            self.elements = max(self.elements, tensor.untyped_storage().nbytes() // tensor.element_size())
+        return result
+
+
+def layer(grid, **kwargs):
+    return sharpen(Attention(8, 1, num_prefix_tokens=1, rel_bias=RelativeBias(1, grid, prefix=True), **kwargs))
+
+
+@pytest.mark.parametrize("attn_drop", [0.0, 0.1])
+def test_a_large_grid_neither_makes_nor_keeps_a_tokens_by_tokens_tensor(attn_drop):
+    tokens, saved = 1 + 48 * 48, {}
+
+    def record(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    attn = layer((48, 48), attn_drop=attn_drop).train()
+    with LargestAllocation() as largest:
+        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+            y = attn(torch.randn(1, tokens, 8), (48, 48))
+        y.sum().backward()
+    assert largest.elements < tokens**2 / 5
+    assert sum(tensor.untyped_storage().nbytes() // 4 for tensor in saved.values()) < 150 * tokens
+
+
+def test_blocks_replay_their_dropout_in_the_backward_pass():
+    attn = layer((26, 25), attn_drop=0.3).double().train()
+    x, direction = torch.randn(2, 1, 651, 8, dtype=torch.float64)
+
+    def loss(x):
+        torch.manual_seed(1)
+        return attn(x, (26, 25)).square().sum()
+
+    (gradient,) = torch.autograd.grad(loss(x.requires_grad_()), x)
+    assert_close((gradient * direction).sum(), (loss(x + 1e-6 * direction) - loss(x - 1e-6 * direction)) / 2e-6)
+
+
+def test_blocks_match_the_dense_bias_under_autocast():
+    attn, x = layer((26, 25)), torch.randn(2, 651, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        blocks = attn(x, (26, 25))
+    dense = attn(x, (26, 25), attn_mask=torch.ones(1, dtype=torch.bool))
+    assert blocks.dtype == torch.bfloat16
+    pairs = zip(
+        (blocks, *gradients(blocks, attn.parameters())), (dense, *gradients(dense, attn.parameters())), strict=True
+    )
+    for got, want in pairs:
+        assert_close(got.float(), want, rtol=0, atol=0.05 * (1 + want.abs().max().item()))

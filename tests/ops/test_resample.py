@@ -1,0 +1,33 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from timm.layers import resample_abs_pos_embed
+from torch.testing import assert_close
+
+from timm_rope_vit.ops.resample import resample_embedding, resample_table
+
+
+def two_grids(seed):
+    draw = random.Random(seed)
+    return [(draw.randint(1, 15), draw.randint(2, 15)) for _ in range(2)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_embedding_is_resampled_as_in_timm(seed):
+    old, new = two_grids(seed)
+    embedding = torch.randn(1, old[0] * old[1], 3)
+    expected = resample_abs_pos_embed(embedding, list(new), list(old), num_prefix_tokens=0)
+    assert_close(resample_embedding(embedding, old, new), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_an_offset_keeps_its_fraction_of_the_side(seed):
+    old, new = two_grids(seed)
+    table = torch.randn(2, 2 * old[0] - 1, 2 * old[1] - 1)
+    expected = table.numpy()
+    for axis, (stored, side) in enumerate(zip(old, new, strict=True), 1):
+        wanted, known = np.arange(1 - side, side) * stored / side, np.arange(1 - stored, stored)
+        expected = np.apply_along_axis(lambda line, at, xs: np.interp(at, xs, line), axis, expected, wanted, known)
+    assert_close(resample_table(table, new), torch.from_numpy(expected).float(), rtol=1e-5, atol=1e-5)

@@ -1,0 +1,66 @@
+"""Attention written from the formulas, as float64 loops. Nothing here calls the package's operations."""
+
+import torch
+import torch.nn.functional as F
+
+
+def axial_freqs(head_dim, theta, axes="xy"):
+    freqs = torch.zeros(2, 1, head_dim // 2, dtype=torch.float64)
+    first = "xy".index(axes[0])
+    for t in range(head_dim // 4):
+        freqs[first, 0, t] = freqs[1 - first, 0, head_dim // 4 + t] = theta ** (-4 * t / head_dim)
+    return freqs
+
+
+def turn(token, angle):
+    """(heads, head_dim) by (heads or 1, head_dim / 2)."""
+    channels = []
+    for pair in range(angle.shape[-1]):
+        a, b, cos, sin = token[:, 2 * pair], token[:, 2 * pair + 1], angle[:, pair].cos(), angle[:, pair].sin()
+        channels += [a * cos - b * sin, a * sin + b * cos]
+    return torch.stack(channels, dim=-1)
+
+
+def attention(layer, x, places, allowed=lambda query, key: True):
+    """One sample's output and weights. `places` holds each token's (y, x), or None for a prefix token."""
+    q, k, v = F.linear(x, layer.qkv.weight, layer.qkv.bias).view(len(x), 3, layer.num_heads, -1).unbind(1)
+    if layer.q_norm is not None:
+        q, k = layer.q_norm(q), layer.k_norm(k)
+    if layer.rope is not None:
+        freqs = layer.rope.freqs
+        q, k = (
+            torch.stack(
+                [turn(t, p[1] * freqs[0] + p[0] * freqs[1]) if p else t for t, p in zip(ts, places, strict=True)]
+            )
+            for ts in (q, k)
+        )
+    masked = x.new_full((layer.num_heads,), -torch.inf)
+    bias = [_bias(layer, query, key) if allowed(query, key) else masked for query in places for key in places]
+    logits = torch.einsum("qhd,khd->hqk", q, k) * layer.scale + torch.stack(bias, 1).view(-1, len(x), len(x))
+    weights = logits.softmax(dim=-1)
+    return layer.proj(torch.einsum("hqk,khd->qhd", weights, v).flatten(1)), weights
+
+
+def _bias(layer, query, key):
+    if layer.rel_bias is None:
+        return layer.qkv.weight.new_zeros(layer.num_heads)
+    if query and key:
+        height, width = layer.rel_bias.grid
+        return layer.rel_bias.table[:, query[0] - key[0] + height - 1, query[1] - key[1] + width - 1]
+    return layer.rel_bias.prefix[:, 0 if key else 1 if query else 2]
+
+
+def grid_places(height, width, num_prefix=0):
+    return [None] * num_prefix + [(y, x) for y in range(height) for x in range(width)]
+
+
+def window_attention(layer, x):
+    """Dense attention over a (height, width, dim) map, masked to the shifted windows; it knows no padding."""
+    size, window = x.shape[:2], layer.window_size
+    shift = [w // 2 if layer.shifted and side > w else 0 for side, w in zip(size, window, strict=True)]
+
+    def same_window(query, key):
+        return all((query[i] - shift[i]) // window[i] == (key[i] - shift[i]) // window[i] for i in (0, 1))
+
+    output, weights = attention(layer, x.flatten(0, 1), grid_places(*size), same_window)
+    return output.view(x.shape), weights

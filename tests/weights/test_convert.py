@@ -1,0 +1,130 @@
+import copy
+import re
+from collections import Counter
+
+import pytest
+import timm
+import torch
+from support import ROOT, gradients, sharpen, small
+from timm.models._hub import save_for_hf
+from torch.testing import assert_close
+
+from timm_rope_vit import convert
+
+VIT = {"embed_dim": 48, "depth": 2, "num_heads": 2, "patch_size": 4, "img_size": (16, 24)}
+SWIN = {"embed_dim": 16, "depths": (2, 2), "num_heads": (2, 4), "patch_size": 2, "window_size": 4, "img_size": 16}
+SOURCES = [
+    "vit_small_patch16_224",
+    "deit_small_patch16_224",
+    "deit3_small_patch16_224",
+    "vit_small_patch14_dinov2",
+    "vit_giant_patch14_reg4_dinov2",
+    "vit_base_patch16_clip_quickgelu_224",
+    "vit_base_patch16_siglip_224",
+    "vit_base_patch16_siglip_gap_224",
+    "vit_medium_patch16_reg4_gap_256",
+    "beit_base_patch16_224",
+    "swin_tiny_patch4_window7_224",
+    "vit_small_patch16_rope_ape_224",
+    "vit_small_patch16_rope_mixed_224",
+    "vit_small_plus_patch16_dinov3_qkvb",
+    "vit_small_patch16_dinov3",
+    "eva02_base_patch14_224",
+    "vit_medium_patch16_rope_reg1_gap_256",
+]
+
+
+def source(name="vit_small_patch16_224", **kwargs):
+    return sharpen(timm.create_model(name, **(SWIN if "swin" in name else VIT) | {"num_classes": 5} | kwargs))
+
+
+def images_for(model):
+    return torch.randn(2, 3, *model.patch_embed.img_size)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("added", [{}, {"rope": "mixed", "rel_bias": "table"}])
+def test_same_function_and_an_untouched_source(name, added, tmp_path):
+    model = source(name)
+    before, x = copy.deepcopy(model.state_dict()), images_for(model)
+    converted = convert(model, **added)
+    assert_close(converted(x), model(x), rtol=0, atol=2e-5)
+    assert_close(converted.forward_features(x), model.forward_features(x), rtol=0, atol=5e-5)
+    save_for_hf(converted, tmp_path, safe_serialization=True)
+    assert torch.equal(timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()(x), converted(x))
+    for tensor in converted.state_dict().values():
+        tensor.zero_()
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["vit_small_patch14_dinov2", "vit_small_patch16_dinov3", "eva02_base_patch14_224"])
+def test_same_function_at_other_sizes_too(name):
+    model, x = source(name, dynamic_img_size=True), torch.randn(1, 3, 36, 20)
+    assert_close(convert(model)(x), model(x), rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize("name", ["vit_small_patch16_224", "swin_tiny_patch4_window7_224"])
+def test_added_encodings_start_at_zero_and_all_get_gradients(name):
+    model = convert(source(name, global_pool="avg"), rope="mixed", abs_pos=True)
+    freqs = [parameter for key, parameter in model.named_parameters() if key.endswith("freqs")]
+    assert len(freqs) >= 2
+    assert not any(parameter.any() for parameter in freqs)
+    assert all(gradient.all() for gradient in gradients(model(images_for(model)), freqs))
+
+
+def test_one_of_ours_takes_a_second_encoding():
+    model = small("swin_rope_axial_tiny", rope_coords="rescaled")
+    x = torch.randn(1, 3, 19, 26)
+    assert_close(convert(model, rope="mixed", rel_bias="table")(x), model(x))
+
+
+@pytest.mark.parametrize("request_", [{"rope": "axial"}, {"abs_pos": False}])
+def test_an_inexact_request_must_be_explicit(request_):
+    model = source()
+    with pytest.raises(ValueError, match=r"exact=False.*fine-tune"):
+        convert(model, **request_)
+    with pytest.warns(UserWarning, match="needs fine-tuning"):
+        converted = convert(model, exact=False, **request_)
+    assert torch.equal(converted.blocks[1].attn.qkv.weight, model.blocks[1].attn.qkv.weight)
+
+
+def test_what_cannot_be_exact_is_refused_by_name():
+    with pytest.raises(ValueError, match="attends to its padding"):
+        convert(source("swin_tiny_patch4_window7_224", img_size=20))
+    with pytest.raises(ValueError, match="distillation token"):
+        convert(source("deit_tiny_distilled_patch16_224"))
+    with pytest.raises(ValueError, match="Cannot convert a ResNet"):
+        convert(timm.create_model("test_resnet"))
+    hooked = source()
+    hooked.blocks[0].register_forward_hook(lambda module, inputs, output: 2 * output)
+    with pytest.raises(ValueError, match="differs from the source"):
+        convert(hooked)
+
+
+def test_the_command_carries_preprocessing_labels_and_licence(cli, tmp_path):
+    model = source("vit_base_patch16_clip_224", pretrained_cfg_overlay={"license": "cc-by-nc-4.0"})
+    save_for_hf(model, tmp_path / "source", {"label_names": list("vwxyz")}, safe_serialization=True)
+    assert cli("convert", tmp_path / "source", tmp_path / "out", "--rope", "mixed")[0] == 0
+    converted, x = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True).eval(), images_for(model)
+    assert_close(converted(x), model(x), rtol=0, atol=2e-5)
+    saved = timm.create_model(f"local-dir:{tmp_path / 'source'}")
+    assert timm.data.resolve_model_data_config(converted) == timm.data.resolve_model_data_config(saved)
+    assert converted.pretrained_cfg["label_names"] == list("vwxyz")
+    assert "license: cc-by-nc-4.0" in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_every_architecture_converts_or_names_what_we_lack():
+    outcomes = Counter()
+    for name in timm.list_models(module=["vision_transformer", "deit", "beit", "eva", "swin_transformer"]):
+        with torch.device("meta"):
+            model = timm.create_model(name)
+        try:
+            convert(model, rope="mixed")
+            outcomes["converts"] += 1
+        except ValueError as error:
+            assert re.search("no option for|multiple of 4|Cannot convert a", str(error)), name
+            outcomes[str(error)] += 1
+    print(*outcomes.most_common(), sep="\n")
+    if timm.__version__ == "1.0.32":
+        assert f"{outcomes['converts']} of the {outcomes.total()}" in (ROOT / "docs/convert.md").read_text()

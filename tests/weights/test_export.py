@@ -1,0 +1,179 @@
+import json
+import os
+import shutil
+
+import pytest
+import timm
+import torch
+from huggingface_hub import ModelCard
+from support import TINY, image_folder, save_run, small
+
+NAME = "vit_rope_axial_tiny"
+CLASSES = ["```", "*étoile*", "<b>a 'b' \"c\"", "class 2", "class 10"]  # in timm's order, which is natural
+
+
+@pytest.fixture
+def data(tmp_path):
+    return image_folder(tmp_path / "data", CLASSES, per_class=1)
+
+
+@pytest.fixture
+def export(tmp_path, data, cli):
+    """Save a run with these train.py arguments, and export it with these flags."""
+
+    def run(model, *flags, name=NAME, **arguments):
+        save_run(tmp_path / "run/model_best.pth.tar", model, name, data, **arguments)
+        return cli("export", tmp_path / "run", tmp_path / "out", *flags)
+
+    return run
+
+
+def load(tmp_path):
+    return timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True).eval()
+
+
+def assert_exported(tmp_path, model):
+    x = torch.randn(1, 3, 16, 24)
+    assert torch.equal(load(tmp_path)(x), model(x))
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_weights_preprocessing_and_labels_survive(export, tmp_path, data, name):
+    model = small(name)
+    assert export(model, name=name, crop_pct=0.8, interpolation="bilinear")[0] == 0
+    assert_exported(tmp_path, model)
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {"README.md", "config.json", "model.safetensors"}
+    reloaded = load(tmp_path)
+    assert json.loads(json.dumps(timm.data.resolve_model_data_config(reloaded))) == {
+        "input_size": [3, 16, 16],
+        "interpolation": "bilinear",
+        "mean": [0.1, 0.2, 0.3],
+        "std": [0.4, 0.5, 0.6],
+        "crop_pct": 0.8,
+        "crop_mode": "center",
+    }
+    index_of = timm.data.ImageDataset(str(data / "train")).reader.class_to_idx
+    assert reloaded.pretrained_cfg["label_names"] == sorted(CLASSES, key=index_of.get)
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "_orig_mod.module.", "module._orig_mod."])
+def test_ddp_and_compile_prefixes(export, tmp_path, prefix):
+    model = small(NAME)
+    assert export(model, prefix=prefix)[0] == 0
+    assert_exported(tmp_path, model)
+
+
+@pytest.mark.parametrize("ema_was_scored", [True, False])
+def test_the_weights_that_earned_the_score(export, tmp_path, ema_was_scored):
+    model, ema = small(NAME), small(NAME)
+    _, printed, _ = export(model, ema=ema, model_ema_force_cpu=not ema_was_scored)
+    assert ("EMA" in printed) == ema_was_scored
+    assert_exported(tmp_path, ema if ema_was_scored else model)
+
+
+def test_the_best_epoch_before_a_resume_is_found(export, tmp_path, data):
+    best = small(NAME)
+    save_run(tmp_path / "run/checkpoint-1.pth.tar", best, NAME, data, metric=70.0)
+    export(small(NAME), metric=60.0, resume="last.pth.tar")
+    assert_exported(tmp_path, best)
+
+
+def test_the_card_has_metadata_usage_and_class_names_as_text(export, tmp_path):
+    export(small("swin_relbias_tiny"), name="swin_relbias_tiny", pretrained=True, metric=81.25)
+    card = ModelCard.load(tmp_path / "out/README.md")
+    assert (card.data.license, card.data.base_model) == ("mit", "timm/swin_tiny_patch4_window7_224.ms_in1k")
+    assert (card.data.eval_results[0].metric_type, card.data.eval_results[0].metric_value) == ("accuracy", 81.25)
+    assert "pip install" in card.text
+    assert "import timm_rope_vit" in card.text
+    listing = card.text.split("````text\n")[1].removesuffix("\n````\n")
+    assert sorted(line.split(": ", 1)[1] for line in listing.split("\n")) == sorted(CLASSES)
+
+
+@pytest.mark.parametrize(
+    ("flags", "arguments", "expected"),
+    [
+        ([], {}, (None, None)),
+        ([], {"initial_checkpoint": "theirs.pth"}, ("unknown", None)),
+        (["--license", "DINOv3 License"], {}, ("other", "dinov3-license")),
+    ],
+)
+def test_no_licence_is_made_up(export, tmp_path, flags, arguments, expected):
+    export(small(NAME), *flags, **arguments)
+    metadata = ModelCard.load(tmp_path / "out/README.md").data
+    assert (metadata.license, metadata.license_name) == expected
+
+
+@pytest.mark.parametrize(
+    ("start", "newline", "end"), [("", "\n", ""), ("\ufeff", "\r\n", "\r\n\r\n"), ("", "\r", "\r")]
+)
+def test_a_labels_file_as_editors_save_it(export, tmp_path, start, newline, end):
+    (tmp_path / "labels.txt").write_bytes((start + newline.join(CLASSES) + end).encode())
+    export(small(NAME), "--labels", tmp_path / "labels.txt")
+    assert load(tmp_path).pretrained_cfg["label_names"] == CLASSES
+
+
+def test_a_class_map_sets_the_order(export, tmp_path):
+    (tmp_path / "map.txt").write_text("\n".join(reversed(CLASSES)), encoding="utf-8")
+    export(small(NAME), class_map=str(tmp_path / "map.txt"))
+    assert load(tmp_path).pretrained_cfg["label_names"] == CLASSES[::-1]
+
+
+def test_a_data_set_that_moved_or_changed_is_named(export, tmp_path, data):
+    moved = data.rename(tmp_path / "moved")
+    assert "Pass --data" in export(small(NAME))[2]
+    shutil.rmtree(moved / "train" / CLASSES[0])
+    assert "4 class names for a model with 5 outputs" in export(small(NAME), "--data", moved)[2]
+    assert not (tmp_path / "out").exists()
+
+
+def test_nothing_is_overwritten_unasked(export, tmp_path):
+    first, second = small(NAME), small(NAME)
+    export(first)
+    assert "--overwrite" in export(second)[2]
+    assert_exported(tmp_path, first)
+    export(second, "--overwrite")
+    assert_exported(tmp_path, second)
+    (tmp_path / "out/notes.txt").write_text("mine")
+    assert export(first, "--overwrite")[0] == 1
+    assert (tmp_path / "out/notes.txt").read_text() == "mine"
+
+
+def test_an_interrupted_export_leaves_the_earlier_one(export, tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    model = small(NAME)
+    export(model)
+    monkeypatch.setattr("timm_rope_vit.weights.folder.model_card", interrupt)
+    assert export(small(NAME), "--overwrite")[0] == 130
+    assert_exported(tmp_path, model)
+    assert {file.name for file in tmp_path.iterdir()} == {"data", "out", "run"}
+
+
+def test_a_copy_that_computes_something_else_is_not_kept(export, tmp_path, monkeypatch):
+    from timm_rope_vit.weights import folder
+
+    arguments = folder.model_arguments
+    monkeypatch.setattr(folder, "model_arguments", lambda model: arguments(model) | {"act_layer": "relu"})
+    assert "other outputs" in export(small(NAME))[2]
+    assert not (tmp_path / "out").exists()
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_bad_checkpoints_are_named_and_never_executed(tmp_path, data, cli):
+    file = save_run(tmp_path / "whole.pth.tar", small(NAME), NAME, data)
+    (tmp_path / "cut.pth.tar").write_bytes(file.read_bytes()[:4000])
+    torch.save(Payload(tmp_path / "executed"), tmp_path / "unsafe.pth")
+    torch.save(small(NAME).state_dict(), tmp_path / "bare.pth")
+    faults = {"cut.pth.tar": "damaged", "unsafe.pth": "unsafe", "bare.pth": "lacks train.py's", "data": "no model_best"}
+    for name, message in faults.items():
+        code, _, error = cli("export", tmp_path / name, tmp_path / "out")
+        assert (code, message in error) == (1, True), error
+    assert not (tmp_path / "executed").exists()
