@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..ops.attention import attend, attention_weights
 from ..ops.bias import attend_in_blocks, dense_bias, prefers_blocks
+from ..ops.eager import owns_output
 from ..ops.rotation import can_rotate_in_place, rotate_qk, rotate_qk_
 
 
@@ -83,7 +84,7 @@ class AttentionBase(nn.Module):
         angles = angles[None] if keep is None else angles[keep]
         if not torch.jit.is_scripting():
             if can_rotate_in_place(qkv):
-                return rotate_qk_(qkv.clone() if _is_observed(self.qkv) else qkv, angles, self.num_prefix_tokens)
+                return rotate_qk_(qkv if owns_output(self.qkv) else qkv.clone(), angles, self.num_prefix_tokens)
         return rotate_qk(qkv, angles, self.num_prefix_tokens)
 
     def _offsets(self, grid: tuple[int, int]) -> tuple[Tensor, Tensor] | None:
@@ -133,7 +134,7 @@ class Attention(AttentionBase):
         self._check_tokens(x, grid, keep_indices)
         q, k, v = [t.transpose(1, 2) for t in self._project(x, grid, keep_indices)]
         if not torch.jit.is_scripting():
-            if self.rel_bias is not None and attn_mask is None and keep_indices is None and prefers_blocks(grid):
+            if self.rel_bias is not None and attn_mask is None and keep_indices is None and prefers_blocks(q, grid):
                 offsets = self._offsets(grid)
                 assert offsets is not None
                 y = attend_in_blocks(q, k, v, *offsets, grid, self.scale, self._dropout_rate())
@@ -186,18 +187,3 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     elif not mask.is_floating_point():
         raise ValueError("attn_mask must be boolean (true attends) or floating point (added to the logits).")
     return mask.to(dtype).reshape([1] * (4 - mask.ndim) + list(mask.shape))
-
-
-def _is_observed(linear: nn.Module) -> bool:
-    """Whether a hook, or a wrapper such as LoRA, may hold on to the layer's output."""
-    registry = torch.nn.modules.module
-    return type(linear) is not nn.Linear or any(
-        (
-            linear._forward_hooks,
-            linear._backward_hooks,
-            linear._backward_pre_hooks,
-            registry._global_forward_hooks,
-            registry._global_backward_hooks,
-            registry._global_backward_pre_hooks,
-        )
-    )

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from timm.layers import register_notrace_module, resample_patch_embed
 from torch import Tensor, nn
 
-from ..ops.capture import is_capturing
+from ..ops.eager import is_capturing
 from .checks import as_size
 
 

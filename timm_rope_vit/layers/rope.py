@@ -48,18 +48,18 @@ class _Rope(nn.Module):
 
     def forward(self, grid: tuple[int, int]) -> Tensor:
         """Angles of a row-major grid, (height * width, heads or 1, head_dim / 2), in float32 or wider."""
-        freqs = self.freqs if self.freqs.dtype == torch.float64 else self.freqs.float()
-        y, x = self._coordinates(grid[0], 0, freqs), self._coordinates(grid[1], 1, freqs)
+        freqs = self.freqs
+        along_x, along_y = freqs.to(torch.promote_types(freqs.dtype, torch.float32)).unbind(0)
+        y, x = self._coordinates(grid[0], 0, along_y), self._coordinates(grid[1], 1, along_x)
         # Broadcast products, because autocast would run a matrix product in 16 bits.
-        return (y[:, None, None, None] * freqs[1] + x[:, None, None] * freqs[0]).flatten(0, 1)
+        return torch.addcmul(x.view(-1, 1, 1) * along_x, y.view(-1, 1, 1, 1), along_y).flatten(0, 1)
 
     def _coordinates(self, side: int, axis: int, like: Tensor) -> Tensor:
-        index = torch.arange(side, device=like.device).to(like.dtype)
+        index = torch.arange(side, device=like.device, dtype=like.dtype)
         if self.coords == "centered":
             return 2 * math.pi * (2 * (index + 0.5) / side - 1)
-        train_grid = self.train_grid
-        if self.coords == "rescaled" and train_grid is not None:
-            return index * train_grid[axis] / side  # type: ignore[index]
+        if self.coords == "rescaled" and self.train_grid is not None:
+            return index * self.train_grid[axis] / side  # type: ignore[index]
         return index
 
     def reset_parameters(self) -> None:

@@ -6,8 +6,8 @@ import torch
 from timm.layers import register_notrace_module
 from torch import Tensor
 
-from ..ops.attention import attend, attention_weights
-from ..ops.windows import Windows, plan_windows
+from ..ops.attention import attention_weights
+from ..ops.windows import Windows, attend_in_windows, windows_of
 from .attention import AttentionBase
 from .checks import saved_size
 
@@ -31,23 +31,10 @@ class WindowAttention(AttentionBase):
 
     def forward(self, x: Tensor) -> Tensor:
         batch, height, width, dim = x.shape
-        windows = plan_windows((height, width), self.window_size, self.shifted, x.device)
-        count, slots = windows.token_of_slot.shape
+        windows = windows_of(x, self.window_size, self.shifted)
         q, k, v = self._project(_partition(x, windows), self.window_size, windows.positions)
-        bias = self._window_bias(windows, q.dtype)
-        # A shared bias lets windows join the batch. With a mask they join the heads instead, which
-        # copies q, k and v once but spares a copy of the mask for every image.
-        groups = 1 if windows.mask is None else count
-        images = batch * count if windows.mask is None else batch
-        q, k, v = [
-            t.reshape(images, groups, slots, self.num_heads, self.head_dim).transpose(2, 3).flatten(1, 2)
-            for t in (q, k, v)
-        ]
-        if bias is not None:
-            bias = bias.expand(-1, self.num_heads, -1, -1).flatten(0, 1)[None]
-        y = attend(q, k, v, bias, self.scale, self._dropout_rate())
-        y = y.reshape(images, groups, self.num_heads, slots, self.head_dim).transpose(2, 3)
-        y = y.reshape(batch, count * slots, dim).index_select(1, windows.slot_of_token)
+        y = attend_in_windows(q, k, v, self._window_bias(windows, q.dtype), self.scale, self._dropout_rate())
+        y = y.reshape(batch, windows.token_of_slot.numel(), dim).index_select(1, windows.slot_of_token)
         return self._output(y).reshape(batch, height, width, dim)
 
     def _window_bias(self, windows: Windows, dtype: torch.dtype) -> Tensor | None:
@@ -62,7 +49,7 @@ class WindowAttention(AttentionBase):
 
     def _weights(self, x: Tensor) -> tuple[Tensor, Windows]:
         """The attention weights, (batch, windows, heads, slots, slots), and the windows they refer to."""
-        windows = plan_windows((x.shape[1], x.shape[2]), self.window_size, self.shifted, x.device)
+        windows = windows_of(x, self.window_size, self.shifted)
         q, k, _ = self._project(_partition(x, windows), self.window_size, windows.positions)
         q, k = (t.unflatten(0, (len(x), len(windows.token_of_slot))).transpose(2, 3) for t in (q, k))
         return attention_weights(q, k, self._window_bias(windows, q.dtype), self.scale), windows

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from timm.layers import (
+    GELU,
     ClassifierHead,
     LayerNorm,
-    Mlp,
     calculate_drop_path_rates,
     get_device_dtype,
     register_notrace_module,
@@ -19,12 +19,15 @@ from torch import Tensor, nn
 from .._timm_private import checkpoint, feature_take_indices, update_model_args
 from ..layers.checks import as_size
 from ..layers.encodings import Position
+from ..layers.mlp import Mlp
 from ..layers.patch_embed import PatchEmbed
 from ..layers.window_attention import WindowAttention
-from ..ops.capture import is_capturing
+from ..ops.eager import allows_fast_paths, has_hooks, is_capturing
 from .backbone import Backbone, BlockBase
 
 WindowSize = int | Sequence[int] | Sequence[Sequence[int]]
+
+_SLICE_ELEMENTS = 640_000  # of a stage's input; the widest tensor of such a slice is about 10 MB
 
 
 class Block(BlockBase):
@@ -59,6 +62,19 @@ class Stage(nn.Module):
         self.grad_checkpointing = False
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if self._runs_in_slices(x):
+                return torch.cat([self._run(part) for part in x.split(max(1, _SLICE_ELEMENTS // x[0].numel()))])
+        return self._run(x)
+
+    @torch.jit.unused
+    def _runs_in_slices(self, x: Tensor) -> bool:
+        """On a CPU, a few images at a time stay in cache and reuse their memory. A hook must see the whole batch."""
+        is_inference = allows_fast_paths(x) and not self.training and not torch.is_grad_enabled()
+        is_large = is_inference and x.is_cpu and len(x) > 1 and x.numel() > _SLICE_ELEMENTS
+        return is_large and not any(has_hooks(module) for module in self.modules() if module is not self)
+
+    def _run(self, x: Tensor) -> Tensor:
         x = self.downsample(x)
         for block in self.blocks:
             if self.grad_checkpointing and not torch.jit.is_scripting():
@@ -135,7 +151,7 @@ class SwinTransformer(Backbone):
                 **position.build(dim, heads, window, 0, **dd),
                 **dd,
             )
-            mlp = Mlp(dim, int(dim * mlp_ratio), drop=proj_drop_rate, **dd)
+            mlp = Mlp(dim, int(dim * mlp_ratio), act_layer=GELU, drop=proj_drop_rate, **dd)
             return Block(dim, attn, mlp, norm, init_values, drop_path, **dd)
 
         self.layers = nn.Sequential()

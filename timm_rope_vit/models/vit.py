@@ -7,7 +7,6 @@ import torch
 from timm.layers import (
     AttentionPoolLatent,
     LayerNorm,
-    Mlp,
     PatchDropoutWithIndices,
     RmsNorm,
     SwiGLUPacked,
@@ -23,6 +22,7 @@ from .._timm_private import checkpoint, feature_take_indices, update_model_args
 from ..layers.attention import Attention
 from ..layers.checks import check_choice
 from ..layers.encodings import Position
+from ..layers.mlp import Mlp
 from ..layers.patch_embed import PatchEmbed
 from .backbone import Backbone, BlockBase
 

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backend import selected
-from .capture import is_capturing, is_transforming
+from .eager import is_capturing, is_transforming
 
 # Several CUDA kernels put the batch and the heads on grid axes of this length.
 _CUDA_GRID_LIMIT = 65_535
+_MAX_WINDOW_KEYS = 64
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float) -> Tensor:
@@ -37,17 +38,18 @@ def _dispatch(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
         return kernel(q, k, v, bias, scale, dropout)
     if q.numel() == 0 or is_transforming():
         return _math(q, k, v, bias, scale, dropout)
-    if bias is not None and bias.requires_grad:
-        if selected.attention == "auto" and q.is_cpu:
-            kernel = _math  # the fused CPU kernel has no bias gradient, and SDPA's own fallback is slower
-        elif not q.requires_grad:
-            q = q.detach().requires_grad_()  # CUDA's kernel keeps no backward state for the bias alone
+    trains_bias = bias is not None and bias.requires_grad
+    if selected.attention == "auto" and q.is_cpu:
+        # The fused CPU kernel has no bias gradient, and a slow 16-bit backward pass on windows.
+        if trains_bias or (q.requires_grad and q.element_size() < 4 and k.shape[2] <= _MAX_WINDOW_KEYS):
+            return _widened_math(q, k, v, bias, scale, dropout)
+    elif trains_bias and not q.requires_grad:
+        q = q.detach().requires_grad_()  # CUDA's kernel keeps no backward state for the bias alone
     for dim in (0, 1):
         if q.shape[dim] > _CUDA_GRID_LIMIT:
-            parts = [t.split(_CUDA_GRID_LIMIT, dim) for t in (q, k, v)]
-            shared = bias is None or bias.shape[dim] == 1
-            biases = [bias] * len(parts[0]) if bias is None or shared else bias.split(_CUDA_GRID_LIMIT, dim)
-            return torch.cat([_dispatch(*part, scale, dropout) for part in zip(*parts, biases, strict=True)], dim)
+            qs, ks, vs = (t.split(_CUDA_GRID_LIMIT, dim) for t in (q, k, v))
+            biases = [bias] * len(qs) if bias is None or bias.shape[dim] == 1 else bias.split(_CUDA_GRID_LIMIT, dim)
+            return torch.cat([_dispatch(*part, scale, dropout) for part in zip(qs, ks, vs, biases, strict=True)], dim)
     return kernel(q, k, v, bias, scale, dropout)
 
 
@@ -57,6 +59,13 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dr
 
 def _math(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float) -> Tensor:
     return F.dropout(attention_weights(q, k, bias, scale), dropout, training=dropout > 0).to(v.dtype) @ v
+
+
+def _widened_math(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float) -> Tensor:
+    """In at least float32, as SDPA's own fallback is: many CPUs only emulate 16-bit products."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    with torch.autocast("cpu", enabled=False):
+        return _math(q.to(wide), k.to(wide), v.to(wide), bias, scale, dropout).to(q.dtype)
 
 
 def _xformers(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float) -> Tensor:

@@ -4,12 +4,14 @@
 (heads, 3): a prefix token as query, as key, and with another prefix token.
 """
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from .attention import attend
-from .capture import is_capturing
+from .blockwise import map_blocks
+from .eager import allows_fast_paths
 
 _MAX_DENSE_TOKENS = 600  # up to here the whole bias is small, and one attention call is fastest
 _BLOCK_QUERIES = 192  # enough for the CPU kernel's larger tiles, few enough to stay in cache
@@ -31,9 +33,9 @@ def dense_bias(table: Tensor, prefix: Tensor, grid: tuple[int, int], num_prefix:
     return torch.cat((top, torch.cat((as_key.expand(batch, -1, tokens, num_prefix), bias), 3)), 2)
 
 
-def prefers_blocks(grid: tuple[int, int]) -> bool:
-    """Whether `attend_in_blocks` beats a dense bias. A captured graph cannot hold its size-dependent loop."""
-    return not is_capturing() and grid[0] * grid[1] > _MAX_DENSE_TOKENS
+def prefers_blocks(x: Tensor, grid: tuple[int, int]) -> bool:
+    """Whether `attend_in_blocks` may stand in for a dense bias, and beats it."""
+    return allows_fast_paths(x) and grid[0] * grid[1] > _MAX_DENSE_TOKENS
 
 
 def attend_in_blocks(
@@ -42,28 +44,26 @@ def attend_in_blocks(
     """Biased attention that holds no tokens x tokens tensor, forward or backward.
 
     Counted from the last patch, query (y, x) meets key (y', x') at entry (y + y', x + x') of the
-    flipped table, so a block's bias is a sliding window over it. The backward pass recomputes each
-    block instead of storing it.
+    flipped table, so the bias of a few rows of queries is a sliding window over it.
     """
     height, width = grid
-    num_prefix = q.shape[2] - height * width
-    rows = -(-(_BLOCK_QUERIES if q.is_cpu else _BLOCK_QUERIES_ACCELERATOR) // width)
-    table, prefix = table.flip(1, 2).to(q.dtype), prefix.to(q.dtype)
-    as_query, as_key, both = prefix[:, :, None, None].unbind(1)  # each (heads, 1, 1)
+    tokens, patches = q.shape[2], height * width
+    num_prefix = tokens - patches
 
-    def attend_block(queries: Tensor, k: Tensor, v: Tensor, offsets: Tensor, as_key: Tensor) -> Tensor:
-        # (heads, query column, table row * key column), in which one query's bias is a contiguous run
-        runs = offsets.unfold(2, width, 1).transpose(1, 2).flatten(2)
-        bias = runs.unfold(2, height * width, width).transpose(1, 2)  # (heads, rows, width, patches)
-        bias = torch.cat((as_key[..., None].expand(-1, bias.shape[1], width, num_prefix), bias), dim=3)
-        return attend(queries, k, v, bias.flatten(1, 2)[None], scale, dropout)
+    def attend_block(span: slice, queries: Tensor, k: Tensor, v: Tensor, flipped: Tensor, prefix: Tensor) -> Tensor:
+        as_query, as_key, both = prefix[:, :, None, None, None].unbind(1)  # each (heads, 1, 1, 1)
+        if span.start < num_prefix:
+            on_prefix, on_patches = both, as_query.expand(-1, 1, 1, patches)
+        else:
+            offsets = flipped[:, (tokens - span.stop) // width : (tokens - span.start) // width + height - 1]
+            # (heads, query column, table row * key column), in which one query's bias is a contiguous run
+            runs = offsets.unfold(2, width, 1).transpose(1, 2).flatten(2)
+            on_prefix, on_patches = as_key, runs.unfold(2, patches, width).transpose(1, 2)
+        bias = torch.cat((on_prefix.expand(*on_patches.shape[:3], num_prefix), on_patches), dim=3)
+        with torch.autocast(queries.device.type, enabled=False):  # as in the backward pass
+            return attend(queries.flip(2), k, v, bias.flatten(1, 2)[None], scale, dropout).flip(2)
 
-    prefix_queries, patch_queries = q.split([num_prefix, height * width], dim=2)
-    outputs = []
-    for block, queries in enumerate(patch_queries.flip(2).split(rows * width, dim=2)):
-        offsets = table[:, block * rows : (block + 1) * rows + height - 1]
-        outputs.append(checkpoint(attend_block, queries, k, v, offsets, as_key, use_reentrant=False).flip(2))
-    if num_prefix:
-        bias = torch.cat((both.expand(-1, 1, num_prefix), as_query.expand(-1, 1, height * width)), dim=2)
-        outputs.append(attend(prefix_queries, k, v, bias[None], scale, dropout))
-    return torch.cat(outputs[::-1], dim=2)
+    step = -(-(_BLOCK_QUERIES if q.is_cpu else _BLOCK_QUERIES_ACCELERATOR) // width) * width
+    edges = sorted({0, *range(num_prefix, tokens, step), tokens})
+    spans = [slice(start, stop) for start, stop in pairwise(edges)]
+    return map_blocks(attend_block, spans, dropout > 0, q, k, v, table.flip(1, 2).to(q.dtype), prefix.to(q.dtype))

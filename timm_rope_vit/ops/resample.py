@@ -8,7 +8,7 @@ matrices are the identity.
 import torch
 from torch import Tensor
 
-from .capture import is_capturing
+from .eager import is_capturing
 
 
 def resample_embedding(embedding: Tensor, stored: tuple[int, int], grid: tuple[int, int]) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .backend import selected
-from .capture import is_capturing, is_transforming
+from .eager import allows_fast_paths
 
 
 def rotate_qk(qkv: Tensor, angles: Tensor, num_prefix: int) -> list[Tensor]:
@@ -31,14 +31,7 @@ def _rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def can_rotate_in_place(qkv: Tensor) -> bool:
     """Whether `rotate_qk_` may stand in for `rotate_qk`."""
-    return (
-        not is_capturing()
-        and selected.attention != "math"
-        and (qkv.is_cpu or qkv.is_cuda)
-        and qkv.numel() > 0
-        and qkv.is_contiguous()
-        and not is_transforming()
-    )
+    return allows_fast_paths(qkv) and (qkv.is_cpu or qkv.is_cuda) and qkv.numel() > 0 and qkv.is_contiguous()
 
 
 def rotate_qk_(qkv: Tensor, angles: Tensor, num_prefix: int) -> list[Tensor]:

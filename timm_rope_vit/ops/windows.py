@@ -1,11 +1,15 @@
 """Shifted windows as index arithmetic: padding, shift and partition are one gather, as is their inverse."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .capture import is_capturing
+from .attention import attend
+from .eager import allows_fast_paths, is_capturing
+
+_MIN_HEADS_PER_CALL = 32  # windows times heads, from which a CPU call per image beats copying q, k and v
 
 
 class Windows(NamedTuple):
@@ -17,7 +21,45 @@ class Windows(NamedTuple):
     positions: Tensor | None  # (1, slots) within the full window, if the map is smaller than one
 
 
-def plan_windows(size: tuple[int, int], window: tuple[int, int], shifted: bool, device: torch.device) -> Windows:
+def windows_of(x: Tensor, window: tuple[int, int], shifted: bool) -> Windows:
+    """The windows of a (batch, height, width, dim) map."""
+    size = (x.shape[1], x.shape[2])
+    if not torch.jit.is_scripting():
+        # A CUDA graph would go on reading a plan after the cache had freed it.
+        if allows_fast_paths(x) and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return _cached_plan(size, window, shifted, x.device)
+    return _plan(size, window, shifted, x.device)
+
+
+def attend_in_windows(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float) -> Tensor:
+    """Attention whose bias repeats from image to image, without a copy of it for each.
+
+    q, k, v and the result are (images * windows, slots, heads, head_dim), and `bias` is
+    (windows or 1, heads or 1, slots, slots).
+    """
+    batch, slots, heads, head_dim = q.shape
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if bias is None or (not is_capturing() and bias.shape[0] in (1, batch)):
+        return attend(q, k, v, bias, scale, dropout).transpose(1, 2)
+    windows = bias.shape[0]
+    if not torch.jit.is_scripting():
+        if allows_fast_paths(q) and q.is_cpu and batch > 0 and windows * heads >= _MIN_HEADS_PER_CALL:
+            images = zip(q.split(windows), k.split(windows), v.split(windows), strict=True)
+            return torch.cat([attend(*image, bias, scale, dropout).transpose(1, 2) for image in images])
+    # Windows join the heads, and the bias broadcasts over the images.
+    q, k, v = [t.reshape(batch // windows, windows * heads, slots, head_dim) for t in (q, k, v)]
+    y = attend(q, k, v, bias.expand(-1, heads, -1, -1).flatten(0, 1)[None], scale, dropout)
+    return y.reshape(batch, heads, slots, head_dim).transpose(1, 2)
+
+
+@lru_cache(maxsize=32)
+@torch.inference_mode(False)  # a later training step saves the same indices for its backward pass
+def _cached_plan(size: tuple[int, int], window: tuple[int, int], shifted: bool, device: torch.device) -> Windows:
+    """A plan takes some 70 small kernels, which is more than the rest of a block launches."""
+    return _plan(size, window, shifted, device)
+
+
+def _plan(size: tuple[int, int], window: tuple[int, int], shifted: bool, device: torch.device) -> Windows:
     """Pad a map to whole windows, then roll it by half a window along each side longer than one.
 
     Tokens that the roll brings together from opposite edges are masked from each other. Padding

@@ -36,7 +36,9 @@ def write_folder(model: Backbone, out: Path, provenance: Provenance, *, overwrit
     labels = {key: cfg[key] for key in ("label_names", "label_descriptions") if cfg.get(key)}
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
         draft, previous = Path(scratch, "draft"), Path(scratch, "previous")
-        save_for_hf(model, str(draft), labels, model_arguments(model), safe_serialization=True)
+        arguments = model_arguments(model)
+        del arguments["num_classes"]  # config.json has it at the top, and transformers fails on a second one
+        save_for_hf(model, str(draft), labels, arguments, safe_serialization=True)
         (draft / "README.md").write_text(model_card(model, provenance, out.name), encoding="utf-8")
         shutil.copymode(draft / "config.json", draft / "model.safetensors")  # safetensors ignores the umask
         _verify(model, draft)

@@ -1,0 +1,78 @@
+"""Our models beside timm's: time as medians of paired ratios, and peak memory. Prints Markdown."""
+
+import argparse
+import re
+import statistics
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import timm
+import torch
+from cases import Case, cpu_cases, cuda_cases
+from growth import growth_table, measure_growth, plot_growth
+from measure import interleaved, matmul_gflops, peak_memory
+from workloads import Workload
+
+from timm_rope_vit import set_attention_backend
+
+CUDA_START_LIMIT = 360  # seconds after which no case starts, so that a GPU run ends within eight minutes
+
+
+def label(workload: Workload) -> str:
+    kernels = [name for name in (workload.backend, workload.rotation) if name not in ("auto", "torch")]
+    return " + ".join([workload.model, *kernels])
+
+
+def report(case: Case, device: str, budget: float) -> str:
+    if case.quantity == "memory":
+        baseline, *others = (peak_memory(workload, device)[0] for workload in (case.baseline, *case.others))
+        summary, cells = f"{baseline:,.0f} MB", [f"{other / baseline:.2f}" for other in others]
+    else:
+        baseline, *others = interleaved((case.baseline, *case.others), device, budget)
+        summary, cells = f"{1000 * statistics.median(baseline):,.1f} ms, {len(baseline)} rounds", []
+        for times in others:
+            ratios = [own / theirs for own, theirs in zip(times, baseline, strict=True)]
+            low, median, high = statistics.quantiles(ratios, method="inclusive")
+            cells.append(f"{median:.3f} ({low:.3f} to {high:.3f})")
+    lines = [f"  - {label(workload)}: {cell}" for workload, cell in zip(case.others, cells, strict=True)]
+    return "\n".join([f"- {case.title} ({summary})", *lines])
+
+
+def usable_backends() -> list[str]:
+    with suppress(RuntimeError):
+        set_attention_backend("xformers")
+        return ["sdpa", "math", "xformers"]
+    return ["sdpa", "math"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--only", default="", help='a regular expression on the titles; "growth" is the size sweep')
+    parser.add_argument("--seconds", type=float, help="time to spend on each case (default: 30 on CPU, 5 on CUDA)")
+    parser.add_argument("--plot", type=Path, help="draw the size sweep here")
+    args = parser.parse_args()
+    on_gpu, start = args.device == "cuda", time.perf_counter()
+    torch._dynamo.config.recompile_limit = 64
+
+    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    ceilings = [f"{matmul_gflops(args.device, dtype):,.0f}" for dtype in (torch.float32, torch.bfloat16)]
+    print(f"{hardware}, torch {torch.__version__}, timm {timm.__version__}.")
+    print("Matrix multiply: {} GFLOP/s in float32, {} in bf16. Ratios show their quartiles.\n".format(*ceilings))
+    if re.search(args.only, "growth"):
+        curves = measure_growth(args.device)
+        print(growth_table(curves), end="\n\n", flush=True)
+        if args.plot:
+            plot_growth(curves, args.plot)
+    for case in cuda_cases(usable_backends()) if on_gpu else cpu_cases():
+        if not re.search(args.only, case.title):
+            continue
+        if on_gpu and time.perf_counter() - start > CUDA_START_LIMIT:
+            print(f"- {case.title}: not measured, for lack of time. Select it with --only.")
+        else:
+            print(report(case, args.device, args.seconds or (5 if on_gpu else 30)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
