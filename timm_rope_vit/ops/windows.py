@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from .attention import attend
 from .eager import allows_fast_paths, is_capturing
@@ -79,6 +80,10 @@ def _plan(size: tuple[int, int], window: tuple[int, int], shifted: bool, device:
 
     across = (width + span[1] - 1) // span[1]
     count = (height + span[0] - 1) // span[0] * across
+    if not torch.jit.is_scripting():
+        if torch.compiler.is_compiling() and not has_static_value(count):
+            # PyTorch specialises a graph on a length of one. A spare window, whose output is dropped, avoids that.
+            count = torch.sym_max(count, 2)
     slots = span[0] * span[1]
     index, slot = torch.arange(count, device=device)[:, None], torch.arange(slots, device=device)
     shift_y, shift_x = _shift(height, window[0], shifted, device), _shift(width, window[1], shifted, device)

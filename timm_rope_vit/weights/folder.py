@@ -1,6 +1,7 @@
 """Write a Hub folder whole or not at all."""
 
 import inspect
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -36,9 +37,10 @@ def write_folder(model: Backbone, out: Path, provenance: Provenance, *, overwrit
     labels = {key: cfg[key] for key in ("label_names", "label_descriptions") if cfg.get(key)}
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
         draft, previous = Path(scratch, "draft"), Path(scratch, "previous")
-        arguments = model_arguments(model)
-        del arguments["num_classes"]  # config.json has it at the top, and transformers fails on a second one
-        save_for_hf(model, str(draft), labels, arguments, safe_serialization=True)
+        save_for_hf(model, str(draft), labels, model_arguments(model), safe_serialization=True)
+        config = json.loads((draft / "config.json").read_bytes())
+        del config["model_args"]["num_classes"]  # it also stands at the top, and transformers fails on the second
+        (draft / "config.json").write_text(json.dumps(config, indent=2))
         (draft / "README.md").write_text(model_card(model, provenance, out.name), encoding="utf-8")
         shutil.copymode(draft / "config.json", draft / "model.safetensors")  # safetensors ignores the umask
         _verify(model, draft)

@@ -1,0 +1,84 @@
+"""A tour in four steps: any image shape, training, saving for the Hub, and loading at other sizes."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import timm
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits, load_sample_image
+from sklearn.model_selection import train_test_split
+from timm.models._hub import save_for_hf
+from torch import Tensor
+from tqdm import trange
+
+import timm_rope_vit  # noqa: F401  (registers the models)
+
+SIZE, STEPS, BATCH = 16, 600, 64
+FOLDER = Path("output/digits")
+
+
+def resize(images: Tensor, size: int | tuple[int, int]) -> Tensor:
+    return F.interpolate(images, size, mode="bilinear", antialias=True)
+
+
+def digits() -> list[Tensor]:
+    """Training images, held-out images, and their labels. The images are 8 x 8, in [-1, 1]."""
+    data = load_digits()
+    parts = train_test_split(data.images[:, None] / 8 - 1, data.target, random_state=0, stratify=data.target)
+    return [torch.from_numpy(part) for part in (parts[0].astype("f"), parts[1].astype("f"), *parts[2:])]
+
+
+@torch.no_grad()
+def run_on_a_photo() -> None:
+    print("1. One vit_rope_axial_small (untrained), one photo, three shapes")
+    model = timm.create_model("vit_rope_axial_small").eval()
+    photo = torch.tensor(load_sample_image("china.jpg")).permute(2, 0, 1)[None] / 255
+    for height, width in ((224, 224), (160, 352), (427, 640)):
+        tokens = model.forward_features(resize(photo, (height, width)))
+        print(f"   {height} x {width} px -> {tokens.shape[1]} tokens -> {model.forward_head(tokens).shape[1]} logits")
+
+
+def train_and_save() -> None:
+    print(f"2. Training a small ViT on scikit-learn's digits at {SIZE} px")
+    images, _, labels, _ = digits()
+    shape = {"img_size": SIZE, "patch_size": 4, "embed_dim": 64, "depth": 3, "num_heads": 2, "init_values": 0}
+    model = timm.create_model("vit_rope_axial_tiny", in_chans=1, num_classes=10, rope_coords="rescaled", **shape)
+    optimizer = timm.optim.create_optimizer_v2(model, "adamw", weight_decay=0.05)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=3e-3, total_steps=STEPS)
+    for _ in (progress := trange(STEPS)):
+        batch = torch.randint(len(images), (BATCH,))
+        loss = F.cross_entropy(model(resize(images[batch], SIZE)), labels[batch], label_smoothing=0.1)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        progress.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
+
+    print(f"3. Saving it as a Hub folder, {FOLDER}", flush=True)
+    preprocessing = {"mean": [0.5], "std": [0.5], "crop_pct": 1.0, "interpolation": "bilinear"}
+    save_for_hf(model, FOLDER, {"label_names": list("0123456789")}, safe_serialization=True, data_config=preprocessing)
+
+
+@torch.no_grad()
+def reload_and_evaluate() -> None:
+    print(f'4. In a new process: timm.create_model("local-dir:{FOLDER}", pretrained=True)')
+    model = timm.create_model(f"local-dir:{FOLDER}", pretrained=True).eval()
+    _, images, _, labels = digits()
+    for size in (SIZE, 24, 32):
+        accuracy = (model(resize(images, size)).argmax(dim=1) == labels).float().mean()
+        print(f"   {size} px: {accuracy:.1%} of {len(labels)} held-out digits")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--evaluate", action="store_true", help="run only the last step")
+    if parser.parse_args().evaluate:
+        reload_and_evaluate()
+    else:
+        torch.manual_seed(0)
+        run_on_a_photo()
+        train_and_save()
+        subprocess.run([sys.executable, __file__, "--evaluate"], check=True)

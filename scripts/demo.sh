@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Run scripts/demo.py in the project's environment.
+set -euo pipefail
+source "$(dirname "$0")/env.sh"
+use_env demo
+HF_HUB_OFFLINE=1 exec python scripts/demo.py "$@"

@@ -1,0 +1,105 @@
+"""Train variants of configs/fashion_any_size.yaml with timm's train.py, and tabulate accuracy by image size.
+
+Every variant has the same backbone, augmentation and number of steps. Finished runs are reused,
+and the table covers every run in the output folder.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import study_encodings
+import yaml
+from tqdm import tqdm
+
+from timm_rope_vit.inference.sweep import accuracy, labelled_files
+from timm_rope_vit.weights.export import export_run
+from timm_rope_vit.weights.sources import load_model
+
+HERE = Path(__file__).parent
+SIZES = (20, 28, 40, 56, 112)
+ABSOLUTE = {"rope": "none", "abs_pos": True}
+VARIANTS = {  # name: (model arguments, training sizes)
+    "absolute": (ABSOLUTE, [28]),
+    "axial": ({}, [28]),
+    "table": ({"rope": "none", "rel_bias": "table"}, [28]),
+    "jittered": ({"rope": "jittered"}, [28]),
+    "alibi": ({"rope": "none", "rel_bias": "alibi"}, [28]),
+    "axial+alibi": ({"rel_bias": "alibi"}, [28]),
+    "axial-12-28": ({}, [12, 20, 28]),
+    "axial-20-40": ({}, [20, 28, 40]),
+    "axial+alibi-20-40": ({"rel_bias": "alibi"}, [20, 28, 40]),
+    "absolute-20-40": (ABSOLUTE, [20, 28, 40]),
+}
+
+
+def train(variant: str, seed: int, timm_checkout: Path, data: Path, out: Path) -> Path:
+    model_args, sizes = VARIANTS[variant]
+    name = f"{variant}.{seed}"
+    config = yaml.safe_load((HERE.parent / "configs/fashion_any_size.yaml").read_text())
+    config["model_kwargs"] |= model_args
+    config |= {"train_img_sizes": sizes, "train_batch_sizes": [config["batch_size"]] * len(sizes), "seed": seed}
+    config |= {"data_dir": str(data), "val_split": "", "output": str(out / "runs"), "experiment": name}
+    config["device_modules"] = ["study_encodings"]
+    (out / f"{name}.yaml").write_text(yaml.safe_dump(config))
+    command = [Path(sys.executable).with_name("timm-rope-vit"), "run", timm_checkout / "train.py"]
+    subprocess.run([*command, "-c", out / f"{name}.yaml"], check=True, env=os.environ | {"PYTHONPATH": str(HERE)})
+    export_run(out / "runs" / name, out / name, overwrite=True)
+    return out / name
+
+
+def evaluate(variant: str, folder: Path, data: Path, limit: int) -> dict[str, list[float]]:
+    models = {variant: load_model(str(folder))}
+    if variant in ("axial", "jittered", "alibi"):  # at one training size the two rules train alike
+        models[f"{variant}, index coordinates"] = load_model(str(folder), rope_coords="index")
+    if variant == "axial":
+        models["axial, log-scaled logits"] = model = load_model(str(folder))
+        study_encodings.scale_logits_with_tokens(model)
+    samples = labelled_files(data / "validation", models[variant], limit)
+    with tqdm(total=len(models) * len(SIZES) * len(samples)) as progress:
+        return {
+            label: [accuracy(model, samples, (size, size), 16, None, progress) for size in SIZES]
+            for label, model in models.items()
+        }
+
+
+def table(out: Path) -> str:
+    seeds: dict[str, list[list[float]]] = {}
+    for variant in VARIANTS:
+        for file in sorted(out.glob(f"{variant}.*.json")):
+            for label, scores in json.loads(file.read_text()).items():
+                seeds.setdefault(label, []).append(scores)
+
+    def cell(scores: tuple[float, ...]) -> str:
+        return f"{statistics.mean(scores):.1f}" + (f" ± {statistics.stdev(scores):.1f}" if len(scores) > 1 else "")
+
+    rows = [["Variant", "Seeds", *map(str, SIZES)], ["---"] * (2 + len(SIZES))]
+    rows += [[label, str(len(runs)), *map(cell, zip(*runs, strict=True))] for label, runs in seeds.items()]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("timm_checkout", type=Path)
+    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--data", type=Path, default=Path("data/fashion"))
+    parser.add_argument("--limit", type=int, default=1000, help="test images")
+    parser.add_argument("--out", type=Path, default=Path("output/study"))
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    for seed in args.seeds:
+        for variant in args.variants:
+            result = args.out / f"{variant}.{seed}.json"
+            if not result.exists():
+                folder = train(variant, seed, args.timm_checkout, args.data, args.out)
+                result.write_text(json.dumps(evaluate(variant, folder, args.data, args.limit)))
+    print(table(args.out))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+import pytest
+import torch
+from support import TINY, gradients, small
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+
+SIZES = [(32, 32), (48, 48), (40, 56), (37, 61), (64, 24), (16, 16), (19, 70), (104, 104), (12, 14), (33, 33)]
+pytestmark = pytest.mark.parametrize("name", TINY)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def assert_matches_eager(compiled, model, x):
+    actual, expected = compiled(x), model(x)
+    assert_close(
+        (actual, *gradients(actual, model.parameters())),
+        (expected, *gradients(expected, model.parameters())),
+        rtol=1e-3,
+        atol=1e-4,
+    )
+
+
+def test_one_graph_forward_and_backward(name):
+    model = small(name).train()
+    assert_matches_eager(torch.compile(model, backend="aot_eager", fullgraph=True), model, torch.randn(2, 3, 19, 26))
+
+
+@pytest.mark.slow
+def test_ten_sizes_cost_at_most_four_graphs(name):
+    model, counter = small(name, abs_pos=True).train(), CompileCounterWithBackend("inductor")
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    for size in SIZES:
+        assert_matches_eager(compiled, model, torch.randn(2, 3, *size))
+    assert counter.frame_count <= 4

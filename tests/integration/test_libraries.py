@@ -1,0 +1,63 @@
+"""segmentation_models_pytorch, transformers and peft, each the real library."""
+
+import peft
+import pytest
+import segmentation_models_pytorch as smp
+import timm
+import torch
+import transformers
+from PIL import Image
+from support import SWINS, TINY, image_folder, save_run, small
+from torch.testing import assert_close
+
+FAST = ("swin_rope_mixed_tiny", "vit_rope_axial_small")
+ENCODERS = [*FAST, *(pytest.param(name, marks=pytest.mark.slow) for name in TINY if name not in FAST)]
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_a_segmentation_model_trains_on_non_square_images(name):
+    architecture = smp.Unet if name in SWINS else smp.DPT
+    model = architecture(encoder_name=f"tu-{name}", encoder_weights=None, classes=1)
+    images = torch.randn(2, 3, 64, 96)
+    masks = (torch.arange(96) < 30).float().expand(2, 1, 64, 96)
+    position = [parameter for key, parameter in model.named_parameters() if key.endswith(("freqs", "table"))]
+    optimizer, losses = torch.optim.Adam(model.parameters(), 1e-4), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        losses.append(torch.nn.functional.binary_cross_entropy_with_logits(model(images), masks))
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0]
+    assert bool(position) != ("axial" in name)
+    assert all(parameter.grad.any() for parameter in position)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_transformers_gives_the_same_logits_and_labels(name, tmp_path, cli):
+    model, data = small(name, num_classes=3), image_folder(tmp_path / "data", ["ä", "b c", "d"])
+    cli("export", save_run(tmp_path / "run.pth.tar", model, name, data), tmp_path / "out")
+    x = torch.randn(2, 3, 20, 28)
+    wrapped = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "out")
+    assert_close(wrapped(x).logits, model(x))
+
+    exported, image = timm.create_model(f"local-dir:{tmp_path / 'out'}"), Image.open(data / "train/d/0.png")
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(exported))
+    scores = model(transform(image)[None])[0].softmax(0).tolist()
+    answers = transformers.pipeline("image-classification", model=str(tmp_path / "out"), device="cpu")(image)
+    expected = dict(zip(exported.pretrained_cfg["label_names"], scores, strict=True))
+    assert {answer["label"]: answer["score"] for answer in answers} == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_lora_on_qkv_trains_and_merges(name):
+    model, x, target = small(name), torch.randn(4, 3, 16, 20), torch.arange(4)
+    before = torch.nn.functional.cross_entropy(model(x), target)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["qkv"]))
+    optimizer = torch.optim.Adam([parameter for parameter in tuned.parameters() if parameter.requires_grad], 1e-2)
+    for _ in range(5):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(tuned(x), target).backward()
+        optimizer.step()
+    logits = tuned(x)
+    assert torch.nn.functional.cross_entropy(logits, target) < 0.9 * before
+    assert_close(tuned.merge_and_unload()(x), logits, rtol=1e-4, atol=1e-4)

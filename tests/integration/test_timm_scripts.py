@@ -1,0 +1,144 @@
+"""timm's scripts, unmodified, through the launcher. These need TIMM_CHECKOUT."""
+
+import csv
+import json
+import runpy
+
+import onnxruntime
+import pytest
+import timm
+import torch
+import yaml
+from support import COMMAND, ROOT, TINY, TORCHRUN, image_folder, run, small, small_args
+from timm.models._hub import save_for_hf
+from torch.testing import assert_close
+
+from timm_rope_vit import convert
+from timm_rope_vit.weights.checkpoints import best_checkpoint
+
+CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
+CLASSES = ["a", "b", "c"]
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def script(timm_checkout, tmp_path):
+    return lambda name, *arguments: run(COMMAND, "run", timm_checkout / name, *arguments, cwd=tmp_path)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return image_folder(tmp_path / "data", CLASSES, per_class=8, size=20)
+
+
+def write_config(file, name, **settings):
+    shape = {key: value for key, value in small_args(name).items() if key not in ("num_classes", "drop_path_rate")}
+    config = {"model": name, "model_kwargs": shape, "data_dir": "data", "num_classes": 3, "input_size": [3, 16, 16]}
+    config |= {"device": "cpu", "workers": 1, "batch_size": 4, "opt": "adamw", "lr": 3e-3, "warmup_epochs": 0}
+    config |= {"mean": [0.3] * 3, "std": [0.1] * 3, "no_aug": True, "output": ".", "experiment": "run", "epochs": 1}
+    file.write_text(yaml.safe_dump(config | settings))
+    return file
+
+
+def summary(tmp_path):
+    return [row for row in csv.DictReader((tmp_path / "run/summary.csv").open()) if row["epoch"] != "epoch"]
+
+
+@pytest.mark.parametrize("file", CONFIGS, ids=lambda file: file.stem)
+def test_train_py_reads_every_key_of_a_config(timm_checkout, file):
+    known = vars(runpy.run_path(str(timm_checkout / "train.py"))["parser"].parse_args([]))
+    assert set(yaml.safe_load(file.read_text())) - set(known) == set()
+
+
+@pytest.mark.parametrize("file", CONFIGS, ids=lambda file: file.stem)
+def test_a_config_builds_its_model(file):
+    config = yaml.safe_load(file.read_text())
+    model = timm.create_model(config["model"], device="meta", **config.get("model_kwargs", {}))
+    assert model.patch_embed.img_size == tuple(config.get("input_size", (3, 224, 224))[1:])
+    assert config["model"] in timm.list_pretrained() or not config.get("pretrained")
+
+
+@slow
+@pytest.mark.parametrize("file", CONFIGS, ids=lambda file: file.stem)
+def test_a_config_trains(script, data, tmp_path, file):
+    config, extra = yaml.safe_load(file.read_text()), []
+    if config.get("pretrained"):  # stands in for the download
+        torch.save(timm.create_model(config["model"]).state_dict(), tmp_path / "weights.pth")
+        extra = ["--pretrained-path", "weights.pth"]
+    if "train_img_sizes" in config:
+        extra = ["--train-batch-sizes", *[4] * len(config["train_img_sizes"])]
+    if "input_size" not in config:
+        extra += ["--img-size", 64, "--aug-repeats", 0]  # repeats need torchrun
+    where = ["--data-dir", data, "--num-classes", 3, "--output", ".", "--experiment", "run", "--device", "cpu"]
+    script("train.py", "-c", file, *where, "--epochs", 1, "-b", 4, "-j", 1, *extra)
+    assert 0 < float(summary(tmp_path)[-1]["eval_loss"]) < 10
+
+
+@slow
+@pytest.mark.parametrize("name", ["vit_rope_mixed_tiny", "swin_relbias_tiny"])
+def test_train_resume_export_validate_and_infer(script, cli, data, tmp_path, name):
+    extras = {"model_ema": True, "model_ema_decay": 0.5, "layer_decay": 0.9, "amp": True, "amp_dtype": "bfloat16"}
+    config = write_config(tmp_path / "config.yaml", name, **extras)
+    script("train.py", "-c", config, "--epochs", 2)
+    script("train.py", "-c", config, "--epochs", 5, "--resume", "run/last.pth.tar")
+    assert [row["epoch"] for row in summary(tmp_path)] == list("01234")
+    best = max(float(row["eval_top1"]) for row in summary(tmp_path))
+    assert best > 60
+
+    assert "EMA" in cli("export", tmp_path / "run", tmp_path / "out")[1]
+    model = ["--model", "local-dir:out", "--pretrained", "--device", "cpu", "-j", 1, "--amp", "--amp-dtype", "bfloat16"]
+    printed = script("validate.py", "--data-dir", data, *model)
+    assert json.loads(printed.split("--result")[1])["top1"] == pytest.approx(best, abs=0.01)
+    script("inference.py", "--data-dir", data, *model, "--results-file", "found.csv", "--fullname", "--topk", 1)
+    found = list(csv.DictReader((tmp_path / "found.csv").open()))
+    assert 100 * sum(row["filename"].split("/")[-2] == row["label"] for row in found) / 24 == pytest.approx(best)
+
+
+@slow
+@pytest.mark.parametrize("name", ["vit_rope_axial_tiny", "swin_rope_mixed_tiny"])
+def test_benchmark_py(script, name):
+    steps = ["--num-warm-iter", 1, "--num-bench-iter", 1, "-b", 1, "--img-size", 64, "--device", "cpu"]
+    result = json.loads(script("benchmark.py", "--model", name, "--bench", "both", *steps).split("--result")[1])
+    assert min(result["infer_samples_per_sec"], result["train_samples_per_sec"]) > 0
+
+
+@slow
+def test_a_converted_model_fine_tunes_and_keeps_its_licence(script, cli, data, tmp_path):
+    source = timm.create_model("test_vit", img_size=32, pretrained_cfg_overlay={"license": "cc-by-nc-4.0"})
+    save_for_hf(convert(source, rope="mixed"), tmp_path / "base", safe_serialization=True)
+    where = ["--data-dir", data, "--num-classes", 3, "--output", ".", "--experiment", "run", "--device", "cpu"]
+    options = ["--model", "local-dir:base", "--epochs", 1, "-b", 4, "-j", 1]
+    script("train.py", "-c", ROOT / "configs/finetune_vit.yaml", *where, *options)
+    assert cli("export", tmp_path / "run", tmp_path / "out")[0] == 0
+    tuned = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True)
+    assert (tuned.pretrained_cfg["license"], tuned.pretrained_cfg["label_names"]) == ("cc-by-nc-4.0", CLASSES)
+    assert all(block.attn.rope.freqs.any() for block in tuned.blocks)
+
+
+@slow
+def test_train_py_under_torchrun(timm_checkout, cli, data, tmp_path):
+    # On a CPU train.py gives DDP device_ids=[cpu], which DDP refuses; a GPU run needs no such module.
+    (tmp_path / "cpu_ddp.py").write_text(
+        "import runpy, sys, torch\n"
+        "DDP = torch.nn.parallel.DistributedDataParallel\n"
+        "init = DDP.__init__\n"
+        "DDP.__init__ = lambda self, module, device_ids, **options: init(self, module, **options)\n"
+        "runpy.run_path(sys.argv.pop(1), run_name='__main__')\n"
+    )
+    config = write_config(tmp_path / "config.yaml", "vit_rope_mixed_tiny")
+    run(*TORCHRUN, "--no-python", COMMAND, "run", "cpu_ddp.py", timm_checkout / "train.py", "-c", config, cwd=tmp_path)
+    assert best_checkpoint(tmp_path / "run").args.world_size == 2
+    assert cli("export", tmp_path / "run", tmp_path / "out")[0] == 0
+
+
+@slow
+@pytest.mark.parametrize("name", TINY)
+def test_onnx_export_py_writes_a_file_that_runs_at_other_sizes(script, tmp_path, name):
+    model = small(name)
+    save_for_hf(model, tmp_path / "model", safe_serialization=True)
+    script("onnx_export.py", "model.onnx", "--model", "local-dir:model", "--dynamic-size")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for shape in ((1, 3, 16, 16), (3, 3, 21, 50)):
+        x = torch.randn(shape)
+        (logits,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+        assert_close(torch.from_numpy(logits), model(x), rtol=0, atol=1e-3)
