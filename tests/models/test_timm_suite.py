@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -26,10 +27,13 @@ CHECKS = [
 
 
 @pytest.fixture(scope="module")
-def suite():
+def suite(pytestconfig):
     if "TIMM_SDIST" not in os.environ:
         pytest.skip("set TIMM_SDIST to timm's unpacked source distribution; scripts/test.sh does")
-    spec = importlib.util.spec_from_file_location("timm_tests", Path(os.environ["TIMM_SDIST"], "tests/test_models.py"))
+    file = Path(os.environ["TIMM_SDIST"], "tests/test_models.py")
+    for marker in set(re.findall(r"pytest\.mark\.(\w+)", file.read_text())):
+        pytestconfig.addinivalue_line("markers", marker)
+    spec = importlib.util.spec_from_file_location("timm_tests", file)
     module = importlib.util.module_from_spec(spec)
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("GITHUB_ACTIONS", raising=False)  # it would hide a test

@@ -29,7 +29,7 @@ def test_dinov2_keeps_its_features_unless_rope_starts_at_full_strength():
         "largest differences:", (features - source.forward_features(photo)).abs().max(), (features - theirs).abs().max()
     )
     assert_close(features, source.forward_features(photo), rtol=0, atol=2e-4)
-    assert_close(features, theirs, rtol=0, atol=2e-3)
+    assert_close(features, theirs, rtol=0, atol=2e-4)
     with pytest.warns(UserWarning, match="needs fine-tuning"):
         rotated = convert(source, rope="axial", exact=False).forward_features(photo)
     similarity = torch.cosine_similarity(rotated, features, dim=-1).mean()
@@ -43,7 +43,8 @@ def test_googles_vit_names_the_same_class():
     converted = convert(source, rope="mixed")
     photo = photo_for(converted)
     logits = converted(photo)
-    theirs = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")(photo).logits
+    original = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    theirs = original(photo).logits
     print("largest differences:", (logits - source(photo)).abs().max(), (logits - theirs).abs().max())
     assert_close((logits, logits), (source(photo), theirs), rtol=0, atol=2e-4)
-    assert converted.pretrained_cfg["label_names"][logits.argmax()] == "daisy"
+    assert converted.pretrained_cfg["label_names"][logits.argmax()] == original.config.id2label[int(theirs.argmax())]
