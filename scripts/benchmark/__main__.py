@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--only", default="", help='a regular expression on the titles; "growth" is the size sweep')
-    parser.add_argument("--seconds", type=float, help="time to spend on each case (default: 30 on CPU, 5 on CUDA)")
+    parser.add_argument("--seconds", type=float, help="time to spend on each case (default: 20 on CPU, 4 on CUDA)")
     parser.add_argument("--plot", type=Path, help="draw the size sweep here")
     args = parser.parse_args()
     on_gpu, start = args.device == "cuda", time.perf_counter()
@@ -70,8 +70,11 @@ def main() -> None:
             continue
         if on_gpu and time.perf_counter() - start > CUDA_START_LIMIT:
             print(f"- {case.title}: not measured, for lack of time. Select it with --only.")
-        else:
-            print(report(case, args.device, args.seconds or (5 if on_gpu else 30)), flush=True)
+            continue
+        try:
+            print(report(case, args.device, args.seconds or (4 if on_gpu else 20)), flush=True)
+        except RuntimeError as error:  # out of memory, or no kernel for this GPU: the other cases still count
+            print(f"- {case.title}: not measured. {error}")
 
 
 if __name__ == "__main__":

@@ -37,8 +37,8 @@ def compare(quantity: str, baseline: Workload, *models: str) -> Case:
 
 
 def cpu_cases() -> Iterator[Case]:
-    for bf16 in (False, True):
-        yield compare("time", Workload("timm's rotation", bf16=bf16), "our rotation")
+    for bf16, batch in product((False, True), (8, 64)):
+        yield compare("time", Workload("timm's rotation", batch=batch, bf16=bf16), "our rotation")
     for bf16, batch, train in product((False, True), (1, 8), (False, True)):
         rivals = () if bf16 else TIMM_ROPE_VITS
         yield compare("time", Workload(PLAIN_VIT, batch=batch, train=train, bf16=bf16), *ROPE_VITS, *rivals)

@@ -1,5 +1,6 @@
 """Interleaved timings, peak memory from a fresh process, and the machine's ceiling."""
 
+import gc
 import multiprocessing
 import re
 import time
@@ -42,20 +43,25 @@ def interleaved(workloads: Sequence[Workload], device: str, budget: float) -> li
 
 
 def peak_memory(workload: Workload, device: str) -> tuple[float, float]:
-    """Megabytes at the peak of building the model and running one step, and that step's seconds."""
+    """Megabytes at the peak of building the model and running a step, and that step's seconds."""
     if device == "cuda":  # the allocator counts exactly, and a new process would cost more than the step
-        return _peak_memory(workload, device)
+        return _peak_allocated(workload)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_peak_memory, workload, device).result()
+        return process.submit(_peak_resident, workload).result()
 
 
-def _peak_memory(workload: Workload, device: str) -> tuple[float, float]:
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated() if device == "cuda" else _resident("VmRSS")
-    elapsed = seconds(workload.build(device), device)
-    peak = torch.cuda.max_memory_allocated() if device == "cuda" else _resident("VmHWM")
-    return (peak - before) / 1e6, elapsed
+def _peak_allocated(workload: Workload) -> tuple[float, float]:
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before, step = torch.cuda.memory_allocated(), workload.build("cuda")
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6, seconds(step, "cuda")
+
+
+def _peak_resident(workload: Workload) -> tuple[float, float]:
+    before = _resident("VmRSS")
+    elapsed = seconds(workload.build("cpu"), "cpu")
+    return (_resident("VmHWM") - before) / 1e6, elapsed
 
 
 def _resident(field: str) -> int:

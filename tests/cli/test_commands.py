@@ -6,6 +6,8 @@ import timm
 from PIL import Image
 from support import COMMAND, image_folder, python, run, save_run, small
 
+from timm_rope_vit.inference.sweep import labelled_files
+
 CLASSES = ["=a", "b b", "ç", "d", "e"]
 
 
@@ -76,6 +78,21 @@ def test_a_model_that_cannot_load_is_one_line(cli, data, model, message):
     assert (code, len(err.splitlines()), message in err) == (1, 1, True)
 
 
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("config.json", '{"model_type": "vit"}', "not timm's"),
+        ("config.json", "{", "damaged"),
+        ("model.safetensors", "x", "damaged"),
+    ],
+)
+def test_a_damaged_or_foreign_folder_is_one_line(cli, exported, tmp_path, file, content, message):
+    exported("vit_rope_axial_tiny", "model")
+    (tmp_path / "model" / file).write_text(content)
+    code, _, err = cli("predict", "model", "image.png")
+    assert (code, len(err.splitlines()), message in err) == (1, 1, True)
+
+
 def test_sweep_compares_rules_and_matches_a_plain_loop(cli, exported, data, tmp_path):
     vit = exported("vit_rope_mixed_tiny", "=vit")
     exported("swin_relbias_tiny", "swin")
@@ -100,14 +117,14 @@ def test_sweep_compares_rules_and_matches_a_plain_loop(cli, exported, data, tmp_
 
 
 def test_sweep_matches_folders_to_outputs_by_name(exported, data):
-    from timm_rope_vit.inference.sweep import labelled_files
-
     model = exported("vit_rope_mixed_tiny", "model")
     (data / "b b").rename(data.parent / "aside")
     names = model.pretrained_cfg["label_names"]
     assert {(file.split("/")[-2], names[index]) for file, index in labelled_files(data, model, None)} == {
         (name, name) for name in CLASSES if name != "b b"
     }
+    (data / "ç").rename(data / "c\N{COMBINING CEDILLA}")
+    assert sum(names[index] == "ç" for _, index in labelled_files(data, model, None)) == 4
     (data / "d").rename(data / "z")
     with pytest.raises(ValueError, match="no class 'z'"):
         labelled_files(data, model, None)

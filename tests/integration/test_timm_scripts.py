@@ -97,7 +97,7 @@ def test_train_resume_export_validate_and_infer(script, cli, data, tmp_path, nam
 @slow
 @pytest.mark.parametrize("name", ["vit_rope_axial_tiny", "swin_rope_mixed_tiny"])
 def test_benchmark_py(script, name):
-    steps = ["--num-warm-iter", 1, "--num-bench-iter", 1, "-b", 1, "--img-size", 64, "--device", "cpu"]
+    steps = ["--num-warm-iter", 1, "--num-bench-iter", 5, "-b", 1, "--img-size", 64, "--device", "cpu"]
     result = json.loads(script("benchmark.py", "--model", name, "--bench", "both", *steps).split("--result")[1])
     assert min(result["infer_samples_per_sec"], result["train_samples_per_sec"]) > 0
 

@@ -57,6 +57,8 @@ def test_blocks_match_the_dense_bias_under_autocast():
         blocks = attn(x, (26, 25))
     dense = attn(x, (26, 25), attn_mask=torch.ones(1, dtype=torch.bool))
     assert blocks.dtype == torch.bfloat16
+    with torch.inference_mode():
+        assert_close(attn(x, (26, 25)), dense.detach())
     pairs = zip(
         (blocks, *gradients(blocks, attn.parameters())), (dense, *gradients(dense, attn.parameters())), strict=True
     )

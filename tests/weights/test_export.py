@@ -8,6 +8,8 @@ import torch
 from huggingface_hub import ModelCard
 from support import TINY, image_folder, save_run, small
 
+from timm_rope_vit.weights import folder
+
 NAME = "vit_rope_axial_tiny"
 CLASSES = ["```", "*étoile*", "<b>a 'b' \"c\"", "class 2", "class 10"]  # in timm's order, which is natural
 
@@ -151,8 +153,6 @@ def test_an_interrupted_export_leaves_the_earlier_one(export, tmp_path, monkeypa
 
 
 def test_a_copy_that_computes_something_else_is_not_kept(export, tmp_path, monkeypatch):
-    from timm_rope_vit.weights import folder
-
     arguments = folder.model_arguments
     monkeypatch.setattr(folder, "model_arguments", lambda model: arguments(model) | {"act_layer": "relu"})
     assert "other outputs" in export(small(NAME))[2]

@@ -37,7 +37,7 @@ def draw_attention(
 
     columns = min(len(maps) + 1, _PANELS_PER_ROW)
     rows = math.ceil((len(maps) + 1) / columns)
-    figure = new_figure(3.6 * columns, rows * (3.6 * min(image.height / image.width, 3) + 0.3))
+    figure = new_figure(3.6 * columns, rows * (3.6 * min(image.height / image.width, 3) + 0.45))
     panels = figure.subplots(rows, columns, squeeze=False).flatten()
     extent = (0, size[1], size[0], 0)
     panels[0].imshow(image.convert("RGB"), extent=extent)

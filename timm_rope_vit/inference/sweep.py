@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import torch
 from timm.data.readers.reader_image_folder import find_images_and_targets
@@ -74,9 +75,10 @@ def labelled_files(data: Path, model: Any, limit: int | None) -> list[Sample]:
         if len(index_of) != model.num_classes:
             raise ValueError(f"{data} has {len(index_of)} classes, but the model has {model.num_classes} unnamed ones.")
         names = list(index_of)  # timm's order, which training used
-    if unknown := [name for name in index_of if name not in names]:
+    outputs = {normalize("NFC", name): output for output, name in enumerate(names)}  # macOS decomposes accents
+    if unknown := [name for name in index_of if normalize("NFC", name) not in outputs]:
         raise ValueError(f"The model has no class {unknown[0]!r}. Name the folders like its own, such as {names[0]!r}.")
-    output_of = {index: names.index(name) for name, index in index_of.items()}
+    output_of = {index: outputs[normalize("NFC", name)] for name, index in index_of.items()}
     count = min(limit or len(files), len(files))
     return [(file, output_of[index]) for file, index in (files[i * len(files) // count] for i in range(count))]
 

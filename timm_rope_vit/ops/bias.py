@@ -12,6 +12,7 @@ from torch import Tensor
 from .attention import attend
 from .blockwise import map_blocks
 from .eager import allows_fast_paths
+from .grid import row_and_column
 
 _MAX_DENSE_TOKENS = 600  # up to here the whole bias is small, and one attention call is fastest
 _BLOCK_QUERIES = 192  # enough for the CPU kernel's larger tiles, few enough to stay in cache
@@ -22,7 +23,8 @@ def dense_bias(table: Tensor, prefix: Tensor, grid: tuple[int, int], num_prefix:
     """The bias of every pair of tokens, (1, heads, tokens, tokens); per sample if `keep` picks the patches."""
     height, width = grid
     patches = torch.arange(height * width, device=table.device)[None] if keep is None else keep
-    position = patches // width * (2 * width - 1) + patches % width
+    y, x = row_and_column(patches, width)
+    position = y * (2 * width - 1) + x
     index = position[:, :, None] - position[:, None, :] + ((height - 1) * (2 * width - 1) + width - 1)
     heads, batch, tokens = table.shape[0], index.shape[0], index.shape[1]
     bias = table.flatten(1).index_select(1, index.flatten()).view(heads, batch, tokens, tokens).transpose(0, 1)

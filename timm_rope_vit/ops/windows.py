@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from .attention import attend
 from .eager import allows_fast_paths, is_capturing
+from .grid import row_and_column
 
 _MIN_HEADS_PER_CALL = 32  # windows times heads, from which a CPU call per image beats copying q, k and v
 
@@ -85,10 +86,11 @@ def _plan(size: tuple[int, int], window: tuple[int, int], shifted: bool, device:
             # PyTorch specialises a graph on a length of one. A spare window, whose output is dropped, avoids that.
             count = torch.sym_max(count, 2)
     slots = span[0] * span[1]
-    index, slot = torch.arange(count, device=device)[:, None], torch.arange(slots, device=device)
+    window_y, window_x = row_and_column(torch.arange(count, device=device)[:, None], across)
+    slot_y, slot_x = row_and_column(torch.arange(slots, device=device), span[1])
     shift_y, shift_x = _shift(height, window[0], shifted, device), _shift(width, window[1], shifted, device)
-    y, wrapped_y = _unroll(index // across * span[0] + slot // span[1], height, span[0], shift_y)
-    x, wrapped_x = _unroll(index % across * span[1] + slot % span[1], width, span[1], shift_x)
+    y, wrapped_y = _unroll(window_y * span[0] + slot_y, height, span[0], shift_y)
+    x, wrapped_x = _unroll(window_x * span[1] + slot_x, width, span[1], shift_x)
     real = (y < height) & (x < width)
 
     mask: Tensor | None = None
@@ -96,9 +98,9 @@ def _plan(size: tuple[int, int], window: tuple[int, int], shifted: bool, device:
         region = torch.where(real, 2 * wrapped_y + wrapped_x, -1)
         mask = region[:, None, :, None] == region[:, None, None, :]
 
-    token = torch.arange(height * width, device=device)
-    rolled_y = _roll(token // width, height, span[0], shift_y)
-    rolled_x = _roll(token % width, width, span[1], shift_x)
+    token_y, token_x = row_and_column(torch.arange(height * width, device=device), width)
+    rolled_y = _roll(token_y, height, span[0], shift_y)
+    rolled_x = _roll(token_x, width, span[1], shift_x)
     window_of_token = rolled_y // span[0] * across + rolled_x // span[1]
     slot_of_token = window_of_token * slots + rolled_y % span[0] * span[1] + rolled_x % span[1]
     return Windows(torch.where(real, y * width + x, 0), slot_of_token, mask, positions)

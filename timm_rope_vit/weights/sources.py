@@ -1,5 +1,6 @@
 """Load a model from whatever a user calls it: a registered name, a folder or a Hub id."""
 
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,13 @@ def load_model(source: str, **model_args: Any) -> nn.Module:
         raise OSError(
             f"{source} is no local folder, and the Hub did not deliver it ({type(error).__name__}). "
             "Check the name and your connection; a private model needs `hf auth login`."
+        ) from error
+    except (KeyError, JSONDecodeError) as error:
+        if isinstance(error, KeyError) and error.args != ("architecture",):
+            raise
+        raise ValueError(
+            f"The config.json of {source} is damaged, or is not timm's. For a transformers model, give the "
+            "timm name of the same weights, such as vit_small_patch14_dinov2."
         ) from error
     except SafetensorError as error:
         raise ValueError(f"The weights of {source} are damaged ({error}). Copy or download them again.") from error
