@@ -29,8 +29,9 @@ def test_one_graph_forward_and_backward(name):
 
 
 @pytest.mark.slow
-def test_ten_sizes_cost_at_most_four_graphs(name):
-    model, counter = small(name, abs_pos=True).train(), CompileCounterWithBackend("inductor")
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_ten_sizes_cost_at_most_four_graphs(name, backend):
+    model, counter = small(name, abs_pos=True).train(), CompileCounterWithBackend(backend)
     compiled = torch.compile(model, backend=counter, fullgraph=True)
     for size in SIZES:
         assert_matches_eager(compiled, model, torch.randn(2, 3, *size))

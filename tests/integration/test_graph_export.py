@@ -28,6 +28,13 @@ def test_one_exported_program_serves_other_sizes_and_refuses_the_rest(name):
             assert_close(program(x), model(x), rtol=0, atol=1e-4)
 
 
+def test_a_program_of_one_size_serves_any_batch(name):
+    model, x = model_and_example(name)[0], torch.randn(3, 3, 11, 16)
+    program = torch.export.export(model, (x[:2].clone(),), dynamic_shapes=({0: Dim.DYNAMIC},)).module()
+    for batch in (x[:1], x):
+        assert_close(program(batch), model(batch), rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("dynamo", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_one_onnx_file_serves_other_sizes(name, dynamo, tmp_path):
     model, example = model_and_example(name)

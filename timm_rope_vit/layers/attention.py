@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..ops.attention import attend, attention_weights
 from ..ops.bias import attend_in_blocks, dense_bias, prefers_blocks
-from ..ops.eager import owns_output
+from ..ops.eager import is_plain
 from ..ops.rotation import can_rotate_in_place, rotate_qk, rotate_qk_
 
 
@@ -84,7 +84,7 @@ class AttentionBase(nn.Module):
         angles = angles[None] if keep is None else angles[keep]
         if not torch.jit.is_scripting():
             if can_rotate_in_place(qkv):
-                return rotate_qk_(qkv if owns_output(self.qkv) else qkv.clone(), angles, self.num_prefix_tokens)
+                return rotate_qk_(qkv if is_plain(self.qkv) else qkv.clone(), angles, self.num_prefix_tokens)
         return rotate_qk(qkv, angles, self.num_prefix_tokens)
 
     def _offsets(self, grid: tuple[int, int]) -> tuple[Tensor, Tensor] | None:

@@ -5,7 +5,7 @@ import torch
 from timm.layers import GELU
 from torch import Tensor
 
-from ..ops.eager import allows_fast_paths, has_hooks, owns_output
+from ..ops.eager import allows_fast_paths, has_hooks, is_plain
 
 
 class Mlp(timm.layers.Mlp):
@@ -23,4 +23,4 @@ class Mlp(timm.layers.Mlp):
     def _may_overwrite(self, hidden: Tensor) -> bool:
         if not allows_fast_paths(hidden) or hidden.requires_grad:
             return False
-        return type(self.act) is GELU and owns_output(self.fc1) and not has_hooks(self.act)
+        return type(self.act) is GELU and is_plain(self.fc1) and not has_hooks(self.act)

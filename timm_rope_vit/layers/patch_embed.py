@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from timm.layers import register_notrace_module, resample_patch_embed
 from torch import Tensor, nn
 
-from ..ops.eager import is_capturing
+from ..ops.eager import is_dynamic, is_plain
 from .checks import as_size
 
 
@@ -45,11 +46,16 @@ class PatchEmbed(nn.Module):
                 f"The model takes {self.proj.in_channels} channels in (batch, channels, height, width), but the "
                 f"input is {list(x.shape)}. Convert the images, or create the model with another in_chans."
             )
-        if self.pad:
-            rows, columns = self.dynamic_feat_size((x.shape[2], x.shape[3]))
-            bottom, right = rows * self.patch_size[0] - x.shape[2], columns * self.patch_size[1] - x.shape[3]
-            if is_capturing() or bottom > 0 or right > 0:
-                x = F.pad(x, (0, right, 0, bottom))
+        tall, wide = self.patch_size
+        rows, columns = self.dynamic_feat_size((x.shape[2], x.shape[3]))
+        bottom, right = rows * tall - x.shape[2], columns * wide - x.shape[3]
+        if is_dynamic(x.shape[2], x.shape[3]) or bottom != 0 or right != 0:
+            x = F.pad(x, (0, right, 0, bottom))  # a negative amount crops
+        if not torch.jit.is_scripting():
+            # Inductor compiles a convolution's backward pass anew for every image size.
+            if torch.compiler.is_compiling() and not torch.compiler.is_exporting() and is_plain(self.proj):
+                patches = x.unflatten(3, (columns, wide)).unflatten(2, (rows, tall)).permute(0, 2, 4, 1, 3, 5)
+                return self.norm(F.linear(patches.flatten(3), self.proj.weight.flatten(1), self.proj.bias))
         return self.norm(self.proj(x).permute(0, 2, 3, 1).contiguous())
 
     def dynamic_feat_size(self, img_size: tuple[int, int]) -> tuple[int, int]:

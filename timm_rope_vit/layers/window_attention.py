@@ -33,9 +33,10 @@ class WindowAttention(AttentionBase):
         batch, height, width, dim = x.shape
         windows = windows_of(x, self.window_size, self.shifted)
         q, k, v = self._project(_partition(x, windows), self.window_size, windows.positions)
-        y = attend_in_windows(q, k, v, self._window_bias(windows, q.dtype), self.scale, self._dropout_rate())
+        bias = self._window_bias(windows, q.dtype)
+        y = self._output(attend_in_windows(q, k, v, bias, batch, self.scale, self._dropout_rate()).flatten(2))
         y = y.reshape(batch, windows.token_of_slot.numel(), dim).index_select(1, windows.slot_of_token)
-        return self._output(y).reshape(batch, height, width, dim)
+        return y.reshape(batch, height, width, dim)
 
     def _window_bias(self, windows: Windows, dtype: torch.dtype) -> Tensor | None:
         """Bias and mask together, (windows or 1, heads or 1, slots, slots)."""

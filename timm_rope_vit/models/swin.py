@@ -22,7 +22,7 @@ from ..layers.encodings import Position
 from ..layers.mlp import Mlp
 from ..layers.patch_embed import PatchEmbed
 from ..layers.window_attention import WindowAttention
-from ..ops.eager import allows_fast_paths, has_hooks, is_capturing
+from ..ops.eager import allows_fast_paths, has_hooks, is_dynamic
 from .backbone import Backbone, BlockBase
 
 WindowSize = int | Sequence[int] | Sequence[Sequence[int]]
@@ -47,7 +47,7 @@ class PatchMerging(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         batch, height, width, dim = x.shape
         rows, columns = (height + 1) // 2, (width + 1) // 2
-        if is_capturing() or height % 2 == 1 or width % 2 == 1:
+        if is_dynamic(height, width) or height % 2 == 1 or width % 2 == 1:
             x = F.pad(x, (0, 0, 0, 2 * columns - width, 0, 2 * rows - height))
         # b (h dy) (w dx) c -> b h w (dx dy c)
         x = x.reshape(batch, rows, 2, columns, 2, dim).permute(0, 1, 3, 4, 2, 5).flatten(3)

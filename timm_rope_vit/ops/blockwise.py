@@ -45,9 +45,9 @@ class _MapBlocks(torch.autograd.Function):
         needed = ctx.needs_input_grad[3:]
         # Many blocks add to each shared gradient, which 16 bits would round away.
         totals = [torch.zeros_like(t, dtype=torch.promote_types(t.dtype, torch.float32)) for t in (q, *shared)]
-        cpu_state, devices, device_states = ctx.rng or (None, [], [])
-        with torch.random.fork_rng(devices, enabled=ctx.rng is not None, device_type=q.device.type):
-            if ctx.rng is not None:
+        cpu_state, devices, device_states = ctx.rng or (None, (), ())
+        with torch.random.fork_rng(devices, enabled=cpu_state is not None, device_type=q.device.type):
+            if cpu_state is not None:
                 torch.set_rng_state(cpu_state)
                 set_device_states(devices, device_states, device_type=q.device.type if devices else None)
             for span in ctx.spans:

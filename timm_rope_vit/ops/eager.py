@@ -2,20 +2,27 @@
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from .backend import selected
 
 
 def is_capturing() -> bool:
-    """Whether a tracer, the compiler or an exporter is recording this call.
+    """Whether a tracer, the compiler or an exporter is recording this call."""
+    return torch.jit.is_tracing() or torch.compiler.is_compiling()
+
+
+def is_dynamic(height: int, width: int) -> bool:
+    """Whether a graph is being recorded that must serve other values of this size.
 
     A recording keeps only the side of a Python branch that its example took, so shortcuts that
-    depend on a size must be skipped while this is true. TorchScript keeps both sides.
+    depend on the size must then be skipped. TorchScript keeps both sides.
     """
-    capturing = False
+    dynamic = False
     if not torch.jit.is_scripting():
-        capturing = torch.jit.is_tracing() or torch.compiler.is_compiling()
-    return capturing
+        is_symbolic = torch.compiler.is_compiling() and not (has_static_value(height) and has_static_value(width))
+        dynamic = is_symbolic or torch.jit.is_tracing()
+    return dynamic
 
 
 def is_transforming() -> bool:
@@ -25,8 +32,8 @@ def is_transforming() -> bool:
 
 def allows_fast_paths(x: Tensor) -> bool:
     """Whether a call on `x` may leave the reference path: to write in place, loop over a size, or use a cache."""
-    is_plain = type(x) is Tensor and not x.is_meta  # rather than FX's proxy, or a fake or sharded tensor
-    return is_plain and not is_capturing() and not is_transforming() and selected.attention != "math"
+    is_real = type(x) is Tensor and not x.is_meta  # rather than FX's proxy, or a fake or sharded tensor
+    return is_real and not is_capturing() and not is_transforming() and selected.attention != "math"
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -44,6 +51,6 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def owns_output(linear: nn.Module) -> bool:
-    """Whether the caller may overwrite this layer's output: no hook, nor a wrapper such as LoRA, may have kept it."""
-    return type(linear) is nn.Linear and not has_hooks(linear)
+def is_plain(layer: nn.Module) -> bool:
+    """Whether a layer only computes its formula: no hook, nor a wrapper such as LoRA, alters or keeps its output."""
+    return type(layer) in (nn.Linear, nn.Conv2d) and not has_hooks(layer)

@@ -8,12 +8,12 @@ matrices are the identity.
 import torch
 from torch import Tensor
 
-from .eager import is_capturing
+from .eager import is_dynamic
 
 
 def resample_embedding(embedding: Tensor, stored: tuple[int, int], grid: tuple[int, int]) -> Tensor:
     """Resize a (1, tokens, channels) embedding as timm does: bicubic, with antialiasing."""
-    if not is_capturing() and grid[0] == stored[0] and grid[1] == stored[1]:
+    if not is_dynamic(grid[0], grid[1]) and grid[0] == stored[0] and grid[1] == stored[1]:
         return embedding
     planes = embedding[0].t().reshape(-1, stored[0], stored[1])
     rows = _bicubic_weights(stored[0], grid[0], embedding.device)
@@ -28,7 +28,7 @@ def resample_table(table: Tensor, grid: tuple[int, int]) -> Tensor:
     table at d * stored / n, linearly interpolated and clamped to the table's edge.
     """
     stored = ((table.shape[1] + 1) // 2, (table.shape[2] + 1) // 2)
-    if not is_capturing() and grid[0] == stored[0] and grid[1] == stored[1]:
+    if not is_dynamic(grid[0], grid[1]) and grid[0] == stored[0] and grid[1] == stored[1]:
         return table
     rows = _offset_weights(stored[0], grid[0], table.device)
     columns = _offset_weights(stored[1], grid[1], table.device)

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from .attention import attend
-from .eager import allows_fast_paths, is_capturing
+from .eager import allows_fast_paths, is_dynamic
 from .grid import row_and_column
 
 _MIN_HEADS_PER_CALL = 32  # windows times heads, from which a CPU call per image beats copying q, k and v
@@ -33,23 +32,30 @@ def windows_of(x: Tensor, window: tuple[int, int], shifted: bool) -> Windows:
     return _plan(size, window, shifted, x.device)
 
 
-def attend_in_windows(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float) -> Tensor:
-    """Attention whose bias repeats from image to image, without a copy of it for each.
+def attend_in_windows(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, images: int, scale: float, dropout: float
+) -> Tensor:
+    """Attention whose bias repeats from image to image.
 
     q, k, v and the result are (images * windows, slots, heads, head_dim), and `bias` is
     (windows or 1, heads or 1, slots, slots).
     """
     batch, slots, heads, head_dim = q.shape
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    if bias is None or (not is_capturing() and bias.shape[0] in (1, batch)):
-        return attend(q, k, v, bias, scale, dropout).transpose(1, 2)
+    if bias is None:
+        return attend(q, k, v, None, scale, dropout).transpose(1, 2)
     windows = bias.shape[0]
+    if is_dynamic(windows, slots):
+        # Only here is the bias copied: folding a symbolic number of windows takes Inductor many minutes.
+        return attend(q, k, v, bias.repeat(images, 1, 1, 1), scale, dropout).transpose(1, 2)
+    if windows == 1 or images == 1:
+        return attend(q, k, v, bias, scale, dropout).transpose(1, 2)
     if not torch.jit.is_scripting():
         if allows_fast_paths(q) and q.is_cpu and batch > 0 and windows * heads >= _MIN_HEADS_PER_CALL:
-            images = zip(q.split(windows), k.split(windows), v.split(windows), strict=True)
-            return torch.cat([attend(*image, bias, scale, dropout).transpose(1, 2) for image in images])
+            parts = zip(q.split(windows), k.split(windows), v.split(windows), strict=True)
+            return torch.cat([attend(*part, bias, scale, dropout).transpose(1, 2) for part in parts])
     # Windows join the heads, and the bias broadcasts over the images.
-    q, k, v = [t.reshape(batch // windows, windows * heads, slots, head_dim) for t in (q, k, v)]
+    q, k, v = [t.reshape(images, windows * heads, slots, head_dim) for t in (q, k, v)]
     y = attend(q, k, v, bias.expand(-1, heads, -1, -1).flatten(0, 1)[None], scale, dropout)
     return y.reshape(batch, heads, slots, head_dim).transpose(1, 2)
 
@@ -71,7 +77,7 @@ def _plan(size: tuple[int, int], window: tuple[int, int], shifted: bool, device:
     span = window
     needs_mask = True
     positions: Tensor | None = None
-    if not is_capturing():
+    if not is_dynamic(height, width):
         span = (min(height, window[0]), min(width, window[1]))
         rolls = shifted and (height > window[0] or width > window[1])
         needs_mask = rolls or height % span[0] != 0 or width % span[1] != 0
@@ -82,9 +88,9 @@ def _plan(size: tuple[int, int], window: tuple[int, int], shifted: bool, device:
     across = (width + span[1] - 1) // span[1]
     count = (height + span[0] - 1) // span[0] * across
     if not torch.jit.is_scripting():
-        if torch.compiler.is_compiling() and not has_static_value(count):
+        if torch.compiler.is_compiling() and is_dynamic(height, width):
             # PyTorch specialises a graph on a length of one. A spare window, whose output is dropped, avoids that.
-            count = torch.sym_max(count, 2)
+            count = torch.sym_max(count, 2)  # type: ignore[assignment]
     slots = span[0] * span[1]
     window_y, window_x = row_and_column(torch.arange(count, device=device)[:, None], across)
     slot_y, slot_x = row_and_column(torch.arange(slots, device=device), span[1])
