@@ -1,4 +1,4 @@
-# The small ViT of fashion_vit.yaml, trained for five epochs to pass 88% on a laptop's CPU.
+# The small ViT of fashion_vit.yaml, trained for seven epochs to pass 88% on a laptop's CPU.
 #   python scripts/fashion_mnist.py data/fashion
 #   timm-rope-vit run "$TIMM/train.py" -c configs/fashion_laptop.yaml
 data_dir: data/fashion
@@ -18,14 +18,14 @@ input_size: [1, 28, 28]
 mean: [0.286]
 std: [0.353]
 crop_pct: 1.0
-no_aug: true  # five epochs hardly overfit
+no_aug: true  # seven epochs hardly overfit
 
 opt: adamw
-lr: 1.0e-3
+lr: 1.5e-3
 weight_decay: 0.05
 clip_grad: 1.0
 batch_size: 64
-epochs: 5
+epochs: 7
 sched: cosine
 sched_on_updates: true
 warmup_epochs: 0.3  # a fraction works here, though not on the command line

@@ -13,7 +13,7 @@ from timm_rope_vit.layers.window_attention import WindowAttention
 @pytest.mark.parametrize("path", ["folded", "per image", "dynamic"])
 @pytest.mark.parametrize("seed", range(24))
 def test_equals_dense_masked_attention_at_any_size(seed, path, monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.ops.windows._MIN_HEADS_PER_CALL", 0 if path == "per image" else 10**6)
+    monkeypatch.setattr("timm_rope_vit.ops.window_attention._MIN_HEADS_PER_CALL", 0 if path == "per image" else 10**6)
     monkeypatch.setattr("torch.jit.is_tracing", lambda: path == "dynamic")
     draw = random.Random(seed)
     window = (draw.randint(1, 5), draw.randint(2, 4))

@@ -7,7 +7,8 @@ from timm.layers import register_notrace_module
 from torch import Tensor
 
 from ..ops.attention import attention_weights
-from ..ops.windows import Windows, attend_in_windows, windows_of
+from ..ops.window_attention import attend_in_windows
+from ..ops.windows import Windows, windows_of
 from .attention import AttentionBase
 from .checks import saved_size
 
