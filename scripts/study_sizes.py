@@ -16,6 +16,7 @@ import study_encodings
 import yaml
 from tqdm import tqdm
 
+from timm_rope_vit.inference.report import new_figure
 from timm_rope_vit.inference.sweep import accuracy, labelled_files
 from timm_rope_vit.weights.export import export_run
 from timm_rope_vit.weights.sources import load_model
@@ -35,6 +36,7 @@ VARIANTS = {  # name: (model arguments, training sizes)
     "axial+alibi-20-40": ({"rel_bias": "alibi"}, [20, 28, 40]),
     "absolute-20-40": (ABSOLUTE, [20, 28, 40]),
 }
+PLOTTED = ("axial-20-40", "absolute-20-40", "axial+alibi", "absolute", "axial", "axial, index coordinates")
 
 
 def train(variant: str, seed: int, timm_checkout: Path, data: Path, out: Path) -> Path:
@@ -67,13 +69,30 @@ def evaluate(variant: str, folder: Path, data: Path, limit: int) -> dict[str, li
         }
 
 
-def table(out: Path) -> str:
+def collect(out: Path) -> dict[str, list[list[float]]]:
+    """Label -> seed -> accuracy at each size."""
     seeds: dict[str, list[list[float]]] = {}
     for variant in VARIANTS:
         for file in sorted(out.glob(f"{variant}.*.json")):
             for label, scores in json.loads(file.read_text()).items():
                 seeds.setdefault(label, []).append(scores)
+    return seeds
 
+
+def plot(seeds: dict[str, list[list[float]]], file: Path) -> None:
+    figure = new_figure(8, 4)
+    axes = figure.subplots()
+    for label in [label for label in PLOTTED if label in seeds]:
+        axes.plot(SIZES, [statistics.mean(scores) for scores in zip(*seeds[label], strict=True)], "o-", label=label)
+    axes.set(xlabel="Image size (px)", ylabel="Top-1 accuracy (%)", xscale="log")
+    axes.set_xticks(SIZES, map(str, SIZES))
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right upper", fontsize="small")
+    figure.savefig(file, dpi=100)
+
+
+def table(seeds: dict[str, list[list[float]]]) -> str:
     def cell(scores: tuple[float, ...]) -> str:
         return f"{statistics.mean(scores):.1f}" + (f" ± {statistics.stdev(scores):.1f}" if len(scores) > 1 else "")
 
@@ -98,7 +117,9 @@ def main() -> None:
             if not result.exists():
                 folder = train(variant, seed, args.timm_checkout, args.data, args.out)
                 result.write_text(json.dumps(evaluate(variant, folder, args.data, args.limit)))
-    print(table(args.out))
+    seeds = collect(args.out)
+    print(table(seeds))
+    plot(seeds, args.out / "sizes.png")
 
 
 if __name__ == "__main__":
