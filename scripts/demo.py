@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from sklearn.datasets import load_digits, load_sample_image
 from sklearn.model_selection import train_test_split
 from timm.models._hub import save_for_hf
+from timm.optim import create_optimizer_v2
 from torch import Tensor
 from tqdm import trange
 
 import timm_rope_vit  # noqa: F401  (registers the models)
 
-SIZE, STEPS, BATCH = 16, 600, 64
+SIZES, STEPS, BATCH = (16, 20, 24), 1000, 48  # training at several sizes keeps accuracy at others
 FOLDER = Path("output/digits")
 
 
@@ -42,15 +43,15 @@ def run_on_a_photo() -> None:
 
 
 def train_and_save() -> None:
-    print(f"2. Training a small ViT on scikit-learn's digits at {SIZE} px")
+    print(f"2. Training a small ViT on scikit-learn's digits, at {SIZES[0]} to {SIZES[-1]} px")
     images, _, labels, _ = digits()
-    shape = {"img_size": SIZE, "patch_size": 4, "embed_dim": 64, "depth": 3, "num_heads": 2, "init_values": 0}
+    shape = {"img_size": 16, "patch_size": 4, "embed_dim": 64, "depth": 3, "num_heads": 2, "init_values": 0}
     model = timm.create_model("vit_rope_axial_tiny", in_chans=1, num_classes=10, rope_coords="rescaled", **shape)
-    optimizer = timm.optim.create_optimizer_v2(model, "adamw", weight_decay=0.05)
+    optimizer = create_optimizer_v2(model, "adamw", weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=3e-3, total_steps=STEPS)
-    for _ in (progress := trange(STEPS)):
-        batch = torch.randint(len(images), (BATCH,))
-        loss = F.cross_entropy(model(resize(images[batch], SIZE)), labels[batch], label_smoothing=0.1)
+    for step in (progress := trange(STEPS)):
+        batch, size = torch.randint(len(images), (BATCH,)), SIZES[step % len(SIZES)]
+        loss = F.cross_entropy(model(resize(images[batch], size)), labels[batch], label_smoothing=0.1)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -67,7 +68,7 @@ def reload_and_evaluate() -> None:
     print(f'4. In a new process: timm.create_model("local-dir:{FOLDER}", pretrained=True)')
     model = timm.create_model(f"local-dir:{FOLDER}", pretrained=True).eval()
     _, images, _, labels = digits()
-    for size in (SIZE, 24, 32):
+    for size in (16, 24, 32):
         accuracy = (model(resize(images, size)).argmax(dim=1) == labels).float().mean()
         print(f"   {size} px: {accuracy:.1%} of {len(labels)} held-out digits")
 
