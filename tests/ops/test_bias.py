@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from timm_rope_vit import Attention, RelativeBias
+from timm_rope_vit.ops import bias
 
 
 class LargestAllocation(TorchDispatchMode):
@@ -64,3 +65,13 @@ def test_blocks_match_the_dense_bias_under_autocast():
     )
     for got, want in pairs:
         assert_close(got.float(), want, rtol=0, atol=0.05 * (1 + want.abs().max().item()))
+
+
+@pytest.mark.parametrize("table_heads", [1, 3])
+def test_blocks_too_large_for_all_heads_match_the_dense_bias(table_heads, monkeypatch):
+    monkeypatch.setattr(bias, "_MAX_CPU_BLOCK_BYTES", 2 * 4 * 200 * 651)  # two heads, then the third
+    shapes = [(2, 3, 651, 4)] * 3 + [(table_heads, 51, 49), (table_heads, 3)]
+    q, k, v, table, prefix = inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    blocks = bias.attend_in_blocks(q, k, v, table, prefix, (26, 25), 0.5, 0.0)
+    dense = (0.5 * q @ k.mT + bias.dense_bias(table, prefix, (26, 25), 1, None)).softmax(dim=-1) @ v
+    assert_close((blocks, *gradients(blocks, inputs)), (dense, *gradients(dense, inputs)))

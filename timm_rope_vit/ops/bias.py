@@ -17,6 +17,7 @@ from .grid import row_and_column
 _MAX_DENSE_TOKENS = 600  # up to here the whole bias is small, and one attention call is fastest
 _BLOCK_QUERIES = 192  # enough for the CPU kernel's larger tiles, few enough to stay in cache
 _BLOCK_QUERIES_ACCELERATOR = 1024  # fewer launches
+_MAX_CPU_BLOCK_BYTES = 24 * 2**20  # glibc maps anything past 32 MiB afresh, and every page of it then faults
 
 
 def dense_bias(table: Tensor, prefix: Tensor, grid: tuple[int, int], num_prefix: int, keep: Tensor | None) -> Tensor:
@@ -68,4 +69,13 @@ def attend_in_blocks(
     step = -(-(_BLOCK_QUERIES if q.is_cpu else _BLOCK_QUERIES_ACCELERATOR) // width) * width
     edges = sorted({0, *range(num_prefix, tokens, step), tokens})
     spans = [slice(start, stop) for start, stop in pairwise(edges)]
-    return map_blocks(attend_block, spans, dropout > 0, q, k, v, table.flip(1, 2).to(q.dtype), prefix.to(q.dtype))
+    flipped, prefix = table.flip(1, 2).to(q.dtype), prefix.to(q.dtype)
+    heads, heads_per_block = q.shape[1], max(1, _MAX_CPU_BLOCK_BYTES // (4 * step * tokens))
+    if heads <= heads_per_block or not q.is_cpu:
+        return map_blocks(attend_block, spans, dropout > 0, q, k, v, flipped, prefix)
+    groups = zip(
+        *(t.split(heads_per_block, dim=1) for t in (q, k, v)),
+        *(t.expand(heads, *t.shape[1:]).split(heads_per_block) for t in (flipped, prefix)),
+        strict=True,
+    )
+    return torch.cat([map_blocks(attend_block, spans, dropout > 0, *group) for group in groups], dim=1)
