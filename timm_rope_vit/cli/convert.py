@@ -1,4 +1,4 @@
-"""Bring a pretrained timm model over, optionally adding an encoding, and write it as a Hub folder."""
+"""Bring a pretrained timm or transformers model over, optionally adding an encoding, and write it as a Hub folder."""
 
 import argparse
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", help="a timm model name, a timm Hub id or a folder from timm's save_for_hf")
+    parser.add_argument("source", help="a timm model name, or a timm or transformers folder or Hub id")
     parser.add_argument("out", type=Path, help="the folder to write")
     parser.add_argument("--rope", choices=("mixed", "axial", "none"), help="mixed is exact (default: the source's)")
     parser.add_argument("--rel-bias", choices=("table", "none"), help="table is exact (default: the source's)")
@@ -19,13 +19,14 @@ def run(args: argparse.Namespace) -> int:
     from timm_rope_vit import convert
     from timm_rope_vit.weights.card import Provenance, as_text
     from timm_rope_vit.weights.folder import check_destination, write_folder
-    from timm_rope_vit.weights.sources import load_model
+    from timm_rope_vit.weights.sources import hub_id
 
     check_destination(args.out, args.overwrite)
-    source: Any = load_model(args.source)
-    model: Any = convert(source, rope=args.rope, rel_bias=args.rel_bias, abs_pos=args.abs_pos, exact=not args.inexact)
+    encodings = {"rope": args.rope, "rel_bias": args.rel_bias, "abs_pos": args.abs_pos}
+    model: Any = convert(args.source, **encodings, exact=not args.inexact)
     outcome = "It may need fine-tuning." if args.inexact else "It computes the same function."
-    summary = f"Converted from timm's {as_text(source.pretrained_cfg['architecture'])}. {outcome}"
-    write_folder(model, args.out, Provenance(summary, source.pretrained_cfg.get("hf_hub_id")), overwrite=args.overwrite)
+    base_model = hub_id(args.source)
+    summary = f"Converted from {as_text(base_model or Path(args.source.removeprefix('local-dir:')).resolve().name)}. {outcome}"
+    write_folder(model, args.out, Provenance(summary, base_model), overwrite=args.overwrite)
     print(f"Wrote and verified {args.out}, a {model.pretrained_cfg['architecture']}. {outcome}")
     return 0

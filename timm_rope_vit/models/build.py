@@ -1,5 +1,7 @@
 """Build a backbone through timm, with its weights and, if asked, as a feature extractor."""
 
+import inspect
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,8 +14,12 @@ from torch import nn
 from .._timm_private import FeatureGetterNet
 from ..layers.checks import as_size
 from .backbone import Backbone, adopt_input_size, position_parameter_names
+from .conventions import Request
 from .loading import filter_checkpoint
 from .swin import SwinTransformer
+
+# Swin's trainer pickles its settings beside the weights. Read as a plain mapping, they run none of yacs's code.
+_SETTINGS_AS_MAPPING = (OrderedDict, "yacs.config.CfgNode")
 
 
 class Features(FeatureGetterNet):
@@ -61,15 +67,18 @@ def build(
         feature_cfg["out_indices"] = len(arguments["depths"]) if is_swin else min(3, arguments["depth"])
     feature_cfg |= kwargs.pop("feature_cfg", None) or {}
 
-    checkpoint_filter: Callable[..., Any] = partial(filter_checkpoint, requested=frozenset(kwargs))
-    model: nn.Module = build_model_with_cfg(
-        backbone,
-        name,
-        pretrained,
-        pretrained_filter_fn=checkpoint_filter,
-        feature_cfg=feature_cfg,
-        **(defaults | kwargs),
-    )
+    signature = {key: parameter.default for key, parameter in inspect.signature(backbone).parameters.items()}
+    request = Request(name, signature | defaults, kwargs)
+    checkpoint_filter: Callable[..., Any] = partial(filter_checkpoint, request=request)
+    with torch.serialization.safe_globals([_SETTINGS_AS_MAPPING]):
+        model: nn.Module = build_model_with_cfg(
+            backbone,
+            name,
+            pretrained,
+            pretrained_filter_fn=checkpoint_filter,
+            feature_cfg=feature_cfg,
+            **(defaults | kwargs),
+        )
     # A saved model keeps the preprocessing that it was saved with, unless the caller resizes it.
     saved_img_size = kwargs.get("pretrained_model_args", {}).get("img_size")
     overlay = kwargs.get("pretrained_cfg_overlay") or {}
@@ -85,5 +94,5 @@ def _check_has_weights(name: str, kwargs: dict[str, Any]) -> None:
         names = sorted({tagged.split(".")[0] for tagged in timm.list_pretrained(f"{family}_*")})
         raise RuntimeError(
             f"No pretrained weights exist for {name}. These have some: {', '.join(names)}. "
-            "Or pass pretrained=False, or bring a timm model over with timm_rope_vit.convert."
+            "Or pass pretrained=False, or bring another model over with timm_rope_vit.convert."
         )

@@ -1,22 +1,23 @@
 """The checkpoint filter behind `pretrained=True`: adapt what the caller asked to change, refuse the rest."""
 
 import re
-from collections.abc import Collection, Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from timm.layers import resample_patch_embed
 from timm.models import clean_state_dict
 
-from ..layers.checks import saved_size
-from ..layers.window_attention import WindowAttention
+from ..formats import FORMATS
+from ..formats.format import Format, State, Target
+from ..formats.tensors import size_buffer
 from .backbone import Backbone
-from .layouts import State, from_published
+from .conventions import Request
 
 _STEM = "patch_embed.proj.weight"
 
 
-def filter_checkpoint(checkpoint: dict[str, Any], model: Backbone, requested: Collection[str]) -> State:
+def filter_checkpoint(checkpoint: dict[str, Any], model: Backbone, request: Request) -> State:
     """Fit a checkpoint to `model`, or raise `ValueError`.
 
     timm loads non-strictly whenever the class count differs, so every backbone key is checked here.
@@ -24,20 +25,28 @@ def filter_checkpoint(checkpoint: dict[str, Any], model: Backbone, requested: Co
     Args:
         checkpoint: A state dict, perhaps nested under `model` or `state_dict`.
         model: The model that will load the result.
-        requested: The arguments that the caller named. Only these may differ from the checkpoint's.
+        request: What the caller asked for. Only the arguments named there may differ from the checkpoint's.
     """
     state = clean_state_dict(checkpoint.get("model", checkpoint.get("state_dict", checkpoint)))
     cfg: Any = model.pretrained_cfg
-    state = from_published(state, model, cfg["input_size"][1:])
-    own = model.state_dict()
+    own, windows = model.state_dict(), getattr(model, "window_sizes", None)
+    found, state = _unwrap(state)
+    if found and found.backbone == ("swin" if windows else "vit"):
+        args = request.trained_with(cfg) | {"window_size": windows}
+        state = found.translate(state, Target(args, cfg["input_size"][1:]))
 
-    if "patch_size" in requested and _STEM in state and state[_STEM].shape[2:] != own[_STEM].shape[2:]:
+    if "patch_size" in request.named and _STEM in state and state[_STEM].shape[2:] != own[_STEM].shape[2:]:
         state[_STEM] = resample_patch_embed(state[_STEM], list(model.patch_embed.patch_size))
-    if "window_size" in requested:
-        _change_windows(state, model)
-    if "global_pool" in requested:
+    if "window_size" in request.named:  # the tables then stretch as they load; RoPE's training grid stays
+        for key in state:
+            if (match := re.fullmatch(r"layers\.(\d+)\..*\.window", key)) and key in own and windows:
+                state[key] = size_buffer(windows[int(match[1])])
+    if "global_pool" in request.named:
         _change_pooling(state, own)
     check_keys(state, own)
+    if found:
+        request.check_conventions(found, cfg)
+    _check_classifier(state, own, cfg)
     return state
 
 
@@ -49,7 +58,7 @@ def check_keys(state: State, own: State) -> None:
         faults = [f"{what} {summarise(keys)}" for what, keys in (("lacks", missing), ("has extra", unexpected)) if keys]
         raise ValueError(
             f"The checkpoint does not fit this model: it {' and '.join(faults)}. Use the model name and arguments "
-            "that it was trained with, or timm_rope_vit.convert to add an encoding or bring over a timm model."
+            "that it was trained with, or timm_rope_vit.convert to add an encoding or bring over another model."
         )
 
 
@@ -59,12 +68,29 @@ def summarise(keys: Iterable[str]) -> str:
     return ", ".join(kinds[:4]) + (f" and {len(kinds) - 4} more" if len(kinds) > 4 else "")
 
 
-def _change_windows(state: State, model: Backbone) -> None:
-    """Let weights into another window. The tables then stretch as they load; RoPE's training grid stays."""
-    for name, module in model.named_modules():
-        saved = state.get(f"{name}.window")
-        if isinstance(module, WindowAttention) and saved is not None and saved_size(saved) != module.window_size:
-            state[f"{name}.window"] = torch.tensor(module.window_size, device=saved.device)
+def _unwrap(state: State) -> tuple[Format | None, State]:
+    """The one model in a checkpoint, and its format. A trainer may have saved it under a prefix such as `model.`."""
+    models = list(_models_in(state, ""))
+    if len(models) > 1:
+        raise ValueError(
+            f"The checkpoint holds several models, under {' and '.join(repr(prefix) for prefix, *_ in models)}. "
+            'Choose the keys of one, and pass them as pretrained_cfg_overlay={"state_dict": ...}.'
+        )
+    if not models:
+        return None, state
+    prefix, found, inner = models[0]
+    if outside := [key for key in state if not key.startswith(prefix)]:
+        warnings.warn(f"Loading the model under {prefix!r}, which leaves out {summarise(outside)}.", stacklevel=2)
+    return found, inner
+
+
+def _models_in(state: State, prefix: str) -> Iterator[tuple[str, Format, State]]:
+    if found := next((candidate for candidate in FORMATS if candidate.matches(state)), None):
+        yield prefix, found, state
+        return
+    for child in dict.fromkeys(key[: key.index(".") + 1] for key in state if "." in key):
+        inner = {key.removeprefix(child): tensor for key, tensor in state.items() if key.startswith(child)}
+        yield from _models_in(inner, prefix + child)
 
 
 def _change_pooling(state: State, own: State) -> None:
@@ -75,3 +101,14 @@ def _change_pooling(state: State, own: State) -> None:
                 state.setdefault(target + name, state.pop(source + name))
     for key in [key for key in state if key.startswith("attn_pool.") and key not in own]:
         del state[key]
+
+
+def _check_classifier(state: State, own: State, cfg: dict[str, Any]) -> None:
+    """timm goes by the tag's class count, so it discards a fine-tuned classifier that would have fitted."""
+    key = f"{cfg.get('classifier')}.weight"
+    if key in state and key in own and state[key].shape == own[key].shape and 0 <= cfg["num_classes"] != len(own[key]):
+        warnings.warn(
+            f"timm replaces the file's classifier with a random one, because it expects {cfg['num_classes']} classes. "
+            f'To keep it, add "num_classes": {len(own[key])} to pretrained_cfg_overlay.',
+            stacklevel=2,
+        )

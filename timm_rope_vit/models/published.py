@@ -28,7 +28,11 @@ def pretrained_cfgs(family: str, size: str) -> dict[str, PretrainedCfg]:
         plain = PretrainedCfg(crop_pct=0.9, first_conv="patch_embed.proj", classifier="head")
 
     if family == "swin_relbias":
-        return {tag: _from_timm(f"swin_{size}_patch4_window7_224.{tag}") for tag in _SWIN_TAGS[size]}
+        cfgs = {tag: _from_timm(f"swin_{size}_patch4_window7_224.{tag}") for tag in _SWIN_TAGS[size]}
+        # As the processor in Microsoft's repositories does, these resize the whole image and crop nothing.
+        repo = f"microsoft/swin-{size}-patch4-window7-224"
+        cfgs["ms_hf_in1k"] = replace(plain, hf_hub_id=repo, crop_pct=1.0, crop_mode="squash", license="apache-2.0")
+        return cfgs
     if family == "vit_relbias" and size in ("base", "large"):
         return {f"{name}_{tag}": _from_timm(f"{name}_{size}_patch16_224.{tag}") for name, tag in _BEIT_TAGS}
     if family.startswith("swin_rope") and size != "large":

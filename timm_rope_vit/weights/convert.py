@@ -1,43 +1,44 @@
-"""Bring a timm model over, and add a position encoding to it, without changing what it computes."""
+"""Bring a timm or transformers model over, and add a position encoding, without changing what it computes."""
 
+import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import timm
 import torch
 from timm.layers import get_device_dtype
-from torch import Tensor, nn
+from torch import nn
 
-from ..models.backbone import Backbone
-from ..models.entrypoints import ENTRYPOINTS, default_cfgs
-from ..models.layouts import State
+from ..formats.format import State
 from ..models.loading import check_keys
-from .describe import Description, describe
+from .describe import describe
+from .description import Description
+from .from_transformers import describe_live, is_transformers_model, outputs_to_compare
+from .sources import open_source
 
 _TOLERANCE = 2e-4
 _SLOT_KEYS = {"rope": ".rope.", "rel_bias": ".rel_bias.", "abs_pos": "pos_embed"}
 _IDENTITY_AT_ZERO = {"rope": "mixed", "rel_bias": "table", "abs_pos": True}
-_CARRIED = (
-    *("input_size", "test_input_size", "interpolation", "crop_pct", "test_crop_pct", "crop_mode", "mean", "std"),
-    *("license", "origin_url", "paper_name", "paper_ids"),
-)
 
 
 def convert(
-    model: nn.Module,
+    model: nn.Module | str | os.PathLike[str],
     *,
     rope: str | None = None,
     rel_bias: str | None = None,
     abs_pos: bool | None = None,
     exact: bool = True,
 ) -> nn.Module:
-    """Copy a timm ViT, BEiT, RoPE ViT or Swin into one of our registered models.
+    """Copy a ViT or Swin of timm or transformers into one of our registered models.
 
-    The copy has the source's weights, preprocessing, labels and licence, and is checked against it
-    on one random image. The source is left untouched.
+    The copy has the source's weights, dropout rates, preprocessing, labels and licence. It is checked
+    against the source on one random image, except for transformers' files, which we read without running
+    transformers. The source is left untouched.
 
     Args:
-        model: The source. One of ours works too.
+        model: The source: a timm model, a transformers model or one of ours, or the name, Hub id or
+            folder of one, which is loaded with its weights and gives a model in eval mode.
         rope: `"mixed"` adds learned frequencies that start at zero, or frees the source's axial ones.
             None keeps what the source has, as for the next two.
         rel_bias: `"table"` adds a bias that starts at zero.
@@ -48,14 +49,14 @@ def convert(
     Raises:
         ValueError: The source uses an option that we lack, or the request cannot be exact.
     """
-    source = describe(model)
+    opened = model if isinstance(model, nn.Module) else open_source(os.fspath(model))
+    if isinstance(opened, nn.Module):
+        live, source = opened, describe_live(opened) if is_transformers_model(opened) else describe(opened)
+    else:
+        live, source = None, opened
     requested = {"rope": rope, "rel_bias": rel_bias, "abs_pos": abs_pos}
     changes = {slot: value for slot, value in requested.items() if value not in (None, source.args[slot])}
-    args: dict[str, Any] = source.args | changes
-    name = _closest_entrypoint(source.backbone, args)
-    converted: Any = timm.create_model(
-        name, pretrained_cfg=_carried_cfg(model, name, args), **args, **get_device_dtype(model)
-    )
+    converted: nn.Module = source.create(pretrained=False, **changes, **({} if live is None else get_device_dtype(live)))
 
     losses = [source.caveat] if source.caveat else []
     losses += [
@@ -70,9 +71,9 @@ def convert(
     converted.load_state_dict(state)
     if losses:
         warnings.warn(f"{'. '.join(losses)}. The converted model needs fine-tuning.", stacklevel=2)
-    elif not next(model.parameters()).is_meta:
-        _verify(model, converted)
-    return converted.train(model.training)
+    elif live is not None and not next(live.parameters()).is_meta:
+        _verify(live, converted)
+    return converted.train(live is not None and live.training)
 
 
 def _is_exact(slot: str, old: object, new: object) -> bool:
@@ -95,36 +96,17 @@ def _with_new_encodings(source: Description, changes: dict[str, Any], fresh: Sta
     return state
 
 
-def _closest_entrypoint(backbone: str, args: dict[str, Any]) -> str:
-    """Every argument is passed explicitly, so the name is only a label; choose the least misleading."""
-    if args["rope"] == "none" and args["rel_bias"] != "none":
-        family = f"{backbone}_relbias"
-    else:
-        family = f"{backbone}_rope_{'axial' if args['rope'] == 'axial' else 'mixed'}"
-        family += "_ape" * (backbone == "vit" and args["abs_pos"])
-
-    def distance(name: str) -> tuple[int, int]:
-        preset = ENTRYPOINTS[name][1]
-        deeper = sum(preset.get("depths", ())) - sum(args.get("depths", ()))
-        return abs(preset["embed_dim"] - args["embed_dim"]), abs(deeper)
-
-    return min((name for name in ENTRYPOINTS if name.rsplit("_", 1)[0] == family), key=distance)
-
-
-def _carried_cfg(model: nn.Module, name: str, args: dict[str, Any]) -> dict[str, Any]:
-    source, own = getattr(model, "pretrained_cfg", {}), default_cfgs[name].default
-    carried = _CARRIED + ("label_names", "label_descriptions") * (source.get("num_classes") == args["num_classes"])
-    cfg = {key: source[key] for key in carried if key in source}
-    return cfg | {"num_classes": args["num_classes"], "first_conv": own.first_conv, "classifier": own.classifier}
-
-
-def _verify(source: nn.Module, converted: Backbone) -> None:
+def _verify(source: nn.Module, converted: Any) -> None:
     """Catch what reading the modules cannot see, such as a patched `forward` or a hook."""
     shape = (1, converted.in_chans, *converted.patch_embed.img_size)
     images = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(**get_device_dtype(source))
-    expected, actual = _evaluate(source, images), _evaluate(converted, images)
+    with torch.no_grad(), _evaluating(source), _evaluating(converted):
+        if is_transformers_model(source):
+            expected, actual = outputs_to_compare(source, converted, images)
+        else:
+            expected, actual = source(images), converted(images)
     tolerance = max(_TOLERANCE, 16 * torch.finfo(images.dtype).eps) * max(1.0, expected.abs().max().item())
-    error = (actual - expected).abs().max().item() if actual.shape == expected.shape else float("inf")
+    error = (actual.float() - expected.float()).abs().max().item() if actual.shape == expected.shape else float("inf")
     if not error <= tolerance:
         raise ValueError(
             f"The converted model differs from the source by {error:.2g}, so the source does something that its "
@@ -132,11 +114,12 @@ def _verify(source: nn.Module, converted: Backbone) -> None:
         )
 
 
-@torch.no_grad()
-def _evaluate(model: nn.Module, images: Tensor) -> Tensor:
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     try:
-        return model.eval()(images).float()
+        model.eval()
+        yield
     finally:
         for module, training in modes.items():
             module.training = training

@@ -1,6 +1,8 @@
-"""Load a model from whatever a user calls it: a registered name, a folder or a Hub id."""
+"""Load a model from whatever a user calls it: a registered name, or a timm or transformers folder or Hub id."""
 
-from json import JSONDecodeError
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +11,20 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from safetensors import SafetensorError
 from torch import nn
 
+from .description import Description
+from .from_transformers import describe_saved
+from .repository import Repository
+
 
 def timm_name(source: str) -> str:
     """The name that `timm.create_model` knows this source by."""
     path = Path(source)
     if path.is_dir():
         if not (path / "config.json").is_file():
-            raise ValueError(f"{source} has no config.json. If it is a training run, `timm-rope-vit export` it first.")
+            raise ValueError(
+                f"{source} has no config.json. If it is a run of train.py, `timm-rope-vit export` it first; "
+                "if it is a run of transformers, give one of its checkpoint folders."
+            )
         return f"local-dir:{source}"
     if path.is_file():
         raise ValueError(
@@ -28,22 +37,52 @@ def timm_name(source: str) -> str:
     raise ValueError(f"{source} is not a folder, a Hub id or a model name. `timm-rope-vit list` shows the names.")
 
 
+def hub_id(source: str) -> str | None:
+    """Where on the Hub the source's weights are, unless they are local."""
+    scheme, _, name = timm_name(source).partition(":")
+    if scheme in ("hf-hub", "local-dir"):
+        return name.partition("@")[0] if scheme == "hf-hub" else None
+    return getattr(timm.get_pretrained_cfg(source), "hf_hub_id", None)
+
+
 def load_model(source: str, **model_args: Any) -> nn.Module:
-    """The trained model, in eval mode."""
+    """The trained model, in eval mode. A transformers model comes as one of ours."""
+    opened = open_source(source, **model_args)
+    if isinstance(opened, nn.Module):
+        return opened
+    if opened.caveat:
+        warnings.warn(f"{opened.caveat}, so the outputs differ.", stacklevel=2)
+    model: nn.Module = opened.create(pretrained=True, **model_args)
+    return model.eval()
+
+
+def open_source(source: str, **model_args: Any) -> nn.Module | Description:
+    """The model if timm can load it, and otherwise the description of transformers' files."""
+    name = timm_name(source)
+    scheme, _, location = name.partition(":")
+    with _explained(source):
+        if location:
+            repository = Repository(location, is_local=scheme == "local-dir")
+            config = repository.read_json(repository.file("config.json"))
+            if "architecture" not in config:
+                if "model_type" not in config:
+                    raise ValueError(
+                        f"The config.json of {source} is damaged: it has neither timm's architecture nor "
+                        "transformers' model_type. Save the model again."
+                    )
+                return describe_saved(repository, config)
+        model: nn.Module = timm.create_model(name, pretrained=True, **model_args)
+    return model.eval()
+
+
+@contextmanager
+def _explained(source: str) -> Iterator[None]:
     try:
-        model: nn.Module = timm.create_model(timm_name(source), pretrained=True, **model_args)
+        yield
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
         raise OSError(
             f"{source} is no local folder, and the Hub did not deliver it ({type(error).__name__}). "
             "Check the name and your connection; a private model needs `hf auth login`."
         ) from error
-    except (KeyError, JSONDecodeError) as error:
-        if isinstance(error, KeyError) and error.args != ("architecture",):
-            raise
-        raise ValueError(
-            f"The config.json of {source} is damaged, or is not timm's. For a transformers model, give the "
-            "timm name of the same weights, such as vit_small_patch14_dinov2."
-        ) from error
     except SafetensorError as error:
         raise ValueError(f"The weights of {source} are damaged ({error}). Copy or download them again.") from error
-    return model.eval()

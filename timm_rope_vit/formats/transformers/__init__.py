@@ -1,0 +1,1 @@
+"""The families that transformers saves, read from their files without importing it."""

@@ -1,0 +1,109 @@
+"""An image processor's settings as timm's, with a warning for whatever timm's cannot say."""
+
+import math
+import re
+import warnings
+from typing import Any
+
+from timm.data import (
+    IMAGENET_DEFAULT_MEAN,
+    IMAGENET_DEFAULT_STD,
+    IMAGENET_INCEPTION_MEAN,
+    IMAGENET_INCEPTION_STD,
+    OPENAI_CLIP_MEAN,
+    OPENAI_CLIP_STD,
+)
+
+from ...layers.checks import as_size
+from ..format import Config, Size
+
+_INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
+_VIT = {"size": 224, "crop_size": 224, "resample": 2, "do_center_crop": False, "default_to_square": True}
+_VIT |= {"image_mean": IMAGENET_INCEPTION_MEAN, "image_std": IMAGENET_INCEPTION_STD}  # type: ignore[dict-item]
+_CLIP = _VIT | {"resample": 3, "do_center_crop": True, "default_to_square": False}
+_CLIP |= {"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}  # type: ignore[dict-item]
+# What each processor class assumes for a value that its file leaves out.
+_PROCESSORS: dict[str, Config] = {
+    "ViT": _VIT,
+    "DeiT": _VIT | {"size": 256, "resample": 3, "do_center_crop": True},
+    "Beit": _VIT | {"resample": 3},
+    "Bit": _CLIP,
+    "CLIP": _CLIP,
+    "Siglip": _VIT | {"size": {"height": 224, "width": 224}, "resample": 3, "default_to_square": False},
+    "DINOv3ViT": _VIT | {"image_mean": IMAGENET_DEFAULT_MEAN, "image_std": IMAGENET_DEFAULT_STD},
+}
+_USUAL = {"deit": "DeiT", "beit": "Beit", "dinov2": "Bit", "dinov3": "DINOv3ViT", "clip": "CLIP", "siglip": "Siglip"}
+
+
+def read_preprocessing(saved: Config | None, model_type: str, input_size: tuple[int, int, int]) -> dict[str, Any]:
+    """The entries of a `pretrained_cfg` for a `preprocessor_config.json`, or for the lack of one."""
+    usual = _USUAL.get(model_type.split("_")[0], "ViT")
+    if saved is None:
+        defaults = _PROCESSORS[usual]
+        _warn(
+            f"No preprocessor_config.json came with this model, so images are assumed to be resized to {input_size[1:]} "
+            f"with {usual}ImageProcessor's mean {defaults['image_mean']} and std {defaults['image_std']}. "
+            "Save the processor beside the model to keep its own."
+        )
+        saved = {"size": {"height": input_size[1], "width": input_size[2]}, "do_center_crop": False}
+    declared = saved.get("image_processor_type") or saved.get("feature_extractor_type") or usual
+    name = re.sub("(ImageProcessor|FeatureExtractor).*", "", declared)
+    config = _PROCESSORS.get(name, _PROCESSORS[usual]) | {k: v for k, v in saved.items() if v is not None}
+
+    cfg, lacking = _geometry(config, input_size[1:])
+    lacking += [f"{flag}=true" for flag in ("do_pad", "use_square_size") if config.get(flag)]
+    lacking += [f"the processor {declared}"] * (name not in _PROCESSORS)
+    cfg |= {"input_size": (input_size[0], *cfg["input_size"]), "interpolation": _INTERPOLATIONS[config["resample"]]}
+    if lacking:
+        _warn(f"timm's preprocessing has no equal of {' or '.join(lacking)}, so it differs from transformers': {cfg}.")
+    return cfg | _normalisation(config, input_size[0])
+
+
+def _geometry(config: Config, img_size: Size) -> tuple[dict[str, Any], list[str]]:
+    """The size, crop_pct and crop_mode that come closest, and the settings that they miss."""
+    size, crop, lacking = _sides(config["size"]), _sides(config["crop_size"]), []
+    if isinstance(config["size"], int) and not config["default_to_square"]:
+        size = {"shortest_edge": config["size"]}
+    keeps_shape = set(size) == {"shortest_edge"}
+    resized = (size["shortest_edge"],) * 2 if keeps_shape else (size.get("height"), size.get("width"))
+    final = (crop["height"], crop["width"]) if config["do_center_crop"] else resized
+    if not config.get("do_resize", True) or None in resized:
+        lacking.append(f"size={config['size']}" if None in resized else "do_resize=false")
+        resized = final = final if config["do_center_crop"] else img_size
+    elif keeps_shape and not config["do_center_crop"]:
+        lacking.append("a shortest_edge without do_center_crop")
+    resized, final = as_size("size", resized), as_size("crop_size", final)  # type: ignore[arg-type]
+
+    crop_pct = final[0] / resized[0]
+    if math.floor(final[0] / crop_pct) < resized[0]:  # timm rounds the resized side down
+        crop_pct = math.nextafter(crop_pct, 0)
+    if math.floor(final[1] / crop_pct) != resized[1]:
+        lacking.append(f"a crop_size of {final} from a size of {resized}")
+    elif config["do_center_crop"] and (keeps_shape or any((a - b) % 4 == 3 for a, b in zip(resized, final, strict=True))):
+        _warn(
+            "timm rounds the offset of do_center_crop to the nearest pixel and transformers rounds it down, "
+            "so the crops of some images lie one pixel apart."
+        )
+    return {"input_size": final, "crop_pct": crop_pct, "crop_mode": "center" if keeps_shape else "squash"}, lacking
+
+
+def _sides(size: Any) -> dict[str, int]:
+    if isinstance(size, dict):
+        return {name: side for name, side in size.items() if side is not None}
+    return dict(zip(("height", "width"), as_size("size", size), strict=True))
+
+
+def _normalisation(config: Config, channels: int) -> dict[str, tuple[float, ...]]:
+    """timm always divides pixels by 255, so any other factor moves into the mean and the deviation."""
+    scale = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
+    values = (config["image_mean"], config["image_std"]) if config.get("do_normalize", True) else (0, 1)
+
+    def per_channel(value: Any) -> tuple[float, ...]:
+        numbers = list(value) if isinstance(value, list | tuple) else [value]
+        return tuple(number / scale for number in (numbers[:1] * channels if len(set(numbers)) == 1 else numbers))
+
+    return {"mean": per_channel(values[0]), "std": per_channel(values[1])}
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

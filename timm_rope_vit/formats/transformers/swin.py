@@ -1,0 +1,48 @@
+"""Swin (v1)."""
+
+from ...layers.checks import as_size
+from ..format import Args, Config, Format, State, require
+from ..swin import swin
+from ..tensors import TABLE
+from .common import CONVENTIONS, KEYS, shared_args
+
+_DEFAULTS = {
+    **{"patch_size": 4, "embed_dim": 96, "depths": [2, 2, 6, 2], "num_heads": [3, 6, 12, 24], "window_size": 7},
+    **{"mlp_ratio": 4.0, "layer_norm_eps": 1e-5, "drop_path_rate": 0.1},
+}
+
+
+def _read_config(config: Config, state: State) -> Args:
+    config = _DEFAULTS | config
+    # The norms of transformers' stem and merging layers keep 1e-5 whatever the config says.
+    require(config["layer_norm_eps"] == 1e-5, f"a Swin with two values of eps (layer_norm_eps={config['layer_norm_eps']})")
+    require(not any(key.startswith("hidden_states_norms.") for key in state), "SwinBackbone's norm after each stage")
+    return shared_args(config, state) | {
+        **{name: config[name] for name in ("embed_dim", "depths", "num_heads", "mlp_ratio")},
+        "window_size": [as_size("window_size", config["window_size"])] * len(config["depths"]),
+        "rel_bias": "table",
+    }
+
+
+def _caveat(args: Args) -> str | None:
+    sides = [-(-side // patch) for side, patch in zip(args["img_size"], args["patch_size"], strict=True)]
+    for depth, (window, _) in zip(args["depths"], args["window_size"], strict=True):
+        if any(side % window for side in sides):
+            return "At this image_size transformers' Swin attends to its padding, which ours masks"
+        if depth > 1 and min(sides) == window < max(sides):
+            return "At this image_size transformers' Swin does not shift a map that is one window across, and ours does"
+        sides = [-(-side // 2) for side in sides]
+    return None
+
+
+SWIN = Format(
+    "transformers' Swin",
+    "swin",
+    rf"(swin\.)?encoder\.layers\.0\.blocks\.0\.attention\.\w+\.{TABLE}",
+    swin,
+    KEYS | {r"^encoder\.": "", r"^embeddings\.norm": "patch_embed.norm", "^head": "head.fc"},
+    CONVENTIONS,
+    ("swin",),
+    _read_config,
+    _caveat,
+)

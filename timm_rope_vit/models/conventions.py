@@ -1,0 +1,59 @@
+"""Decide the conventions that a file cannot show: from its tag, from the caller, or with a warning."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from timm.models import get_pretrained_cfg
+
+from ..formats.format import Args, Format
+
+# The arguments in which a fine-tuned copy of a tag's weights may differ from them.
+_ADAPTABLE = ("num_classes", "in_chans", "img_size", "patch_size", "window_size", "global_pool", "rope_coords")
+_ROPE = ("rope", "rope_theta", "rope_axes")
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call of an entrypoint."""
+
+    name: str
+    defaults: Args  # every argument, as the name's published weights were trained
+    named: Args  # what the caller passed
+
+    def trained_with(self, cfg: dict[str, Any]) -> Args:
+        """The arguments to read the weights by. A tag knows its own RoPE; of any other file, the caller knows best."""
+        known = {key: self.defaults[key] for key in _ROPE} if self._is_published(cfg) else {}
+        return self.defaults | self.named | known
+
+    def check_conventions(self, found: Format, cfg: dict[str, Any]) -> None:
+        """Warn of what loading a user's file assumes, or refuse it if nothing supports the assumption."""
+        args = self.defaults | self.named
+        relevant = [key for key in found.conventions if args["rope"] != "none" or key not in _ROPE]
+        unstated = [key for key in relevant if key not in self.named]
+        if not unstated or self._is_published(cfg):
+            return
+        unsaid = f"This file, in the format of {found.name}, does not record its {' or '.join(unstated)}"
+        remedy = "Pass the values that it was trained with"
+        remedy += ', or rope="none" if it has no RoPE' * ("rope_theta" in unstated and not found.model_types)
+        remedy += ", or give its folder to timm_rope_vit.convert" * bool(found.model_types)
+        if unstated == relevant and not self._is_built_like_the_tag():
+            raise ValueError(f"{unsaid}, and it is not built like any published {self.name}. {remedy}.")
+        assumed = ", ".join(f"{key}={args[key]!r}" for key in ["rope"] * ("rope_theta" in unstated) + unstated)
+        warnings.warn(f"{unsaid}. Assuming {assumed}; the outputs are wrong if that is untrue. {remedy}.", stacklevel=2)
+
+    def _is_published(self, cfg: dict[str, Any]) -> bool:
+        if cfg.get("file") or cfg.get("state_dict") or cfg.get("source") or not cfg.get("tag"):
+            return False
+        tag = get_pretrained_cfg(f"{self.name}.{cfg['tag']}")
+        return all(cfg.get(key) == getattr(tag, key) for key in ("hf_hub_id", "hf_hub_filename"))
+
+    def _is_built_like_the_tag(self) -> bool:
+        """The file has been found to fit the model, so the question is whether the model is the name's own."""
+        fixed = [key for key in self.defaults if key not in (*_ADAPTABLE, "device", "dtype") and "drop" not in key]
+        changed = [key for key in fixed if key in self.named and _plain(self.named[key]) != _plain(self.defaults[key])]
+        return not changed and bool(getattr(get_pretrained_cfg(self.name), "has_weights", False))
+
+
+def _plain(value: object) -> object:
+    return tuple(value) if isinstance(value, list) else value

@@ -1,0 +1,113 @@
+"""Read a transformers model, saved or live, as our arguments and our state dict."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+from torch import Tensor, nn
+
+from ..formats import FORMATS
+from ..formats.format import Config, Format, State, Target
+from ..formats.tensors import divides
+from ..formats.transformers.preprocessing import read_preprocessing
+from ..models.loading import summarise
+from .description import Description
+from .repository import Repository
+
+_OTHER_HEADS = r"(\w+\.)?pooler\.dense|decoder|lm_head|decode_head|auxiliary_head|fpn\d?"
+
+
+def is_transformers_model(model: nn.Module) -> bool:
+    return any(base.__module__ == "transformers.modeling_utils" for base in type(model).__mro__)
+
+
+def describe_saved(repository: Repository, config: Config) -> Description:
+    family = _family(config)  # before the download
+    return _describe(family, config, repository.weights(), repository)
+
+
+def describe_live(model: Any) -> Description:
+    """The model does not hold its preprocessing and licence, so they come from where it was loaded."""
+    config = model.config.to_dict()
+    return _describe(_family(config), config, dict(model.state_dict()), _origin(model.name_or_path))
+
+
+def outputs_to_compare(source: Any, converted: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+    """What a live model and our copy of it should agree on: the head's output, or without one the last features."""
+    if not converted.num_classes:
+        tower = getattr(source, "vision_model", source.base_model)
+        outputs = tower(images, return_dict=True)
+        if "last_hidden_state" not in outputs:
+            raise ValueError(f"Cannot convert a {type(source).__name__}. Load it with AutoModel, or give its folder.")
+        return outputs.last_hidden_state, converted.forward_features(images).flatten(1, -2)
+    if hasattr(source, "visual_projection"):
+        pooled = source.vision_model(images, return_dict=True).pooler_output
+        return source.visual_projection(pooled), converted(images)
+    return source(pixel_values=images, return_dict=True).logits, converted(images)
+
+
+def _family(config: Config) -> Format:
+    families = {model_type: family for family in FORMATS for model_type in family.model_types}
+    if config["model_type"] not in families:
+        raise ValueError(
+            f"Cannot read a transformers model of model_type {config['model_type']!r}. "
+            f"These can be read: {', '.join(sorted(families))}."
+        )
+    return families[config["model_type"]]
+
+
+def _origin(name: str) -> Repository | None:
+    if name and Path(name).is_dir():
+        return Repository(name, is_local=True)
+    try:
+        return Repository(name, is_local=False) if try_to_load_from_cache(name, "config.json") else None
+    except HFValidationError:  # built from a config, or its folder is gone
+        return None
+
+
+def _describe(family: Format, config: Config, state: State, repository: Repository | None) -> Description:
+    assert family.read_config and family.backbone
+    state = _without_other_heads(state)
+    args = family.read_config(config, family.rename(state))
+    processor = repository.processor() if repository else None
+    cfg = read_preprocessing(processor, config["model_type"], (args["in_chans"], *args["img_size"]))
+    size = cfg["input_size"][1:]
+    if "dynamic_img_pad" in args:
+        args["dynamic_img_pad"] &= divides(args["patch_size"], size)
+    resizes_alike = "pos_embed_antialias" in args or not (args["abs_pos"] or args["rel_bias"] != "none")
+    if family.backbone == "vit" and size != args["img_size"] and not resizes_alike:
+        warnings.warn(
+            f"The processor gives images of {size}, but the model's image_size is {args['img_size']}. "
+            "Its position weights are resized by our rule, which is not transformers'.",
+            stacklevel=2,
+        )
+
+    cfg["license"] = repository.license() if repository else "unknown"
+    if "classifier.weight" in state:
+        cfg["label_names"] = _labels(config, args["num_classes"])
+    state = family.translate(state, Target({"proj_bias": True} | args, args["img_size"]))
+    return Description(family.backbone, args, state, cfg, family.caveat(args | {"img_size": size}))
+
+
+def _without_other_heads(state: State) -> State:
+    pattern = _OTHER_HEADS + "|layernorm" * ("lm_head.weight" in state)  # that norm belongs to BEiT's masked-image head
+    others = [key for key in state if re.match(rf"({pattern})\.", key)]
+    if others:
+        warnings.warn(f"Only a backbone and a classifier come over; this leaves out {summarise(others)}.", stacklevel=2)
+    return {key: tensor for key, tensor in state.items() if key not in others}
+
+
+def _labels(config: Config, count: int) -> list[str]:
+    if (problem := config.get("problem_type")) not in (None, "single_label_classification"):
+        warnings.warn(
+            f"The model has problem_type={problem!r}. Its outputs are the same, but predict and sweep read them as "
+            "scores of one class per image.",
+            stacklevel=2,
+        )
+    names = {int(index): str(name) for index, name in (config.get("id2label") or {}).items()}
+    if names and set(names) != set(range(count)):
+        raise ValueError(f"The config's id2label does not name the classifier's outputs, 0 to {count - 1}. Correct it.")
+    return [names.get(index, f"LABEL_{index}") for index in range(count)]
