@@ -6,7 +6,6 @@ from pathlib import Path
 import timm
 import torch
 import torch.nn.functional as F
-from real_weights import dinov2_small
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler, Subset
 from tqdm import tqdm

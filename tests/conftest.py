@@ -39,3 +39,9 @@ def cli(capsys):
         return main([str(argument) for argument in arguments]), *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def publish(monkeypatch):
+    """Make timm's next downloads of weights deliver the given state dict."""
+    return lambda state: monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", lambda *_, **__: state)

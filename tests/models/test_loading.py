@@ -21,6 +21,13 @@ TIMM_HOSTED = {  # one tag per entrypoint
 }.values()
 
 
+def stated(name):
+    """What the twin's file cannot show."""
+    if "_rope" not in name:
+        return {}
+    return {"rope_axes": "xy"} | ({"rope_theta": 100} if "axial" in name else {})
+
+
 def twin(name, **kwargs):
     shape = SMALL_SWIN if name.startswith("swin") else SMALL_VIT
     return sharpen(timm.create_model(TIMM_TWINS[name], num_classes=5, **shape | kwargs))
@@ -30,7 +37,7 @@ def twin(name, **kwargs):
 @pytest.mark.parametrize("size", [(16, 16), (16, 32), (8, 8)])
 def test_timms_layouts_give_timms_logits(name, size):
     source, x = twin(name, img_size=size), torch.randn(2, 3, *size)
-    assert_close(from_state(name, source.state_dict(), img_size=size)(x), source(x), rtol=0, atol=2e-5)
+    assert_close(from_state(name, source.state_dict(), img_size=size, **stated(name))(x), source(x), rtol=0, atol=2e-5)
 
 
 def test_the_original_swin_layout_loads():
@@ -43,20 +50,20 @@ def test_the_original_swin_layout_loads():
 @pytest.mark.parametrize("name", TIMM_TWINS)
 def test_published_layouts_adapt_classes_channels_size_and_pooling(name):
     state, grey = twin(name).state_dict(), torch.randn(1, 1, 24, 40)
-    expected = from_state(name, state).forward_features(grey.expand(-1, 3, -1, -1))
-    adapted = from_state(name, state, num_classes=7, in_chans=1, img_size=(24, 40))
+    expected = from_state(name, state, **stated(name)).forward_features(grey.expand(-1, 3, -1, -1))
+    adapted = from_state(name, state, num_classes=7, in_chans=1, img_size=(24, 40), **stated(name))
     assert adapted(grey).shape == (1, 7)
     assert_close(adapted.forward_features(grey), expected, rtol=1e-4, atol=1e-4)
     assert all(grid.tolist() == [4, 4] for key, grid in adapted.state_dict().items() if key.endswith("train_grid"))
     for pool in ("", "max"):
-        model = from_state(name, state, global_pool=pool, patch_size=8)
+        model = from_state(name, state, global_pool=pool, patch_size=8, **stated(name))
         norm = next(tensor for key, tensor in model.state_dict().items() if re.match("(fc_)?norm.weight", key))
         assert torch.equal(norm, state.get("norm.weight", state.get("fc_norm.weight")))
 
 
 def test_every_published_checkpoint_points_at_its_source():
     cfgs = {name: timm.get_pretrained_cfg(name) for name in timm.list_models(module="entrypoints", pretrained=True)}
-    assert len(cfgs) == 2 * 12 + 6 + 11 + 10
+    assert len(cfgs) == 2 * 12 + 6 + 11 + 4 + 10
     assert len({cfg.hf_hub_id for cfg in cfgs.values()}) == len(cfgs)
     expected = {
         "vit_rope_axial_small.naver_in1k": ("timm/vit_small_patch16_rope_224.naver_in1k", 0.9, "apache-2.0"),
@@ -71,6 +78,7 @@ def test_every_published_checkpoint_points_at_its_source():
             "apache-2.0",
         ),
         "swin_rope_mixed_base.naver_in1k": ("naver-ai/swin_rope_mixed_base_patch4_window7_224", 0.875, "unknown"),
+        "swin_relbias_base.ms_hf_in1k": ("microsoft/swin-base-patch4-window7-224", 1.0, "apache-2.0"),
         "swin_relbias_large.ms_in22k": ("timm/swin_large_patch4_window7_224.ms_in22k", 0.9, "mit"),
         "vit_relbias_large.beitv2_in1k_ft_in1k": ("timm/beitv2_large_patch16_224.in1k_ft_in1k", 0.95, "apache-2.0"),
     }
@@ -79,10 +87,10 @@ def test_every_published_checkpoint_points_at_its_source():
 
 @pytest.mark.filterwarnings("ignore:.*copying from a non-meta")
 @pytest.mark.parametrize("name", TIMM_HOSTED)
-def test_every_timm_hosted_checkpoint_has_the_shapes_of_its_entrypoint(name):
+def test_every_timm_hosted_checkpoint_has_the_shapes_of_its_entrypoint(name, publish):
     repo = timm.get_pretrained_cfg(name).hf_hub_id
-    source = timm.create_model(repo.removeprefix("timm/"), device="meta").state_dict()
-    model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay={"state_dict": source}, device="meta")
+    publish(timm.create_model(repo.removeprefix("timm/"), device="meta").state_dict())
+    model = timm.create_model(name, pretrained=True, device="meta")
     assert model.num_classes == timm.get_pretrained_cfg(repo.removeprefix("timm/")).num_classes
 
 
@@ -109,9 +117,13 @@ def test_other_position_arguments_are_refused(name, trained, built, message):
         from_state(name, state, num_classes=3, **built)
 
 
-def test_published_axial_weights_refuse_another_theta():
+def test_a_tag_knows_its_theta(publish):
+    source, x = twin("vit_rope_axial_small"), torch.randn(2, 3, 16, 16)
+    publish(source.state_dict())
+    arguments = SMALL_VIT | {"pretrained": True, "pretrained_cfg_overlay": {"num_classes": 5}}
+    assert_close(timm.create_model("vit_rope_axial_small", **arguments).eval()(x), source(x), rtol=0, atol=2e-5)
     with pytest.raises(ValueError, match="trained with rope_theta=100 "):
-        from_state("vit_rope_axial_small", twin("vit_rope_axial_small").state_dict(), rope_theta=10)
+        timm.create_model("vit_rope_axial_small", rope_theta=10, **arguments)
 
 
 @pytest.mark.parametrize("name", SWINS)

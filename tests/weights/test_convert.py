@@ -113,7 +113,34 @@ def test_the_command_carries_preprocessing_labels_and_licence(cli, tmp_path):
     assert "license: cc-by-nc-4.0" in (tmp_path / "out/README.md").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "rates"),
+    [
+        ("vit_small_patch16_224", {"drop_path_rate": 0.3, "drop_rate": 0.1, "pos_drop_rate": 0.2}),
+        ("vit_small_patch16_rope_224", {"patch_drop_rate": 0.25, "attn_drop_rate": 0.1, "proj_drop_rate": 0.2}),
+        ("beit_base_patch16_224", {"drop_path_rate": 0.2, "drop_rate": 0.4}),
+        ("swin_tiny_patch4_window7_224", {"drop_path_rate": 0.0}),
+        ("swin_tiny_patch4_window7_224", {"drop_path_rate": 0.3, "drop_rate": 0.2, "attn_drop_rate": 0.1}),
+    ],
+)
+def test_dropout_and_drop_path_rates_are_kept(name, rates):
+    once = convert(source(name, **rates))
+    for model in (once, convert(once, rope="mixed")):
+        kept = {key: rate for key, rate in model._model_args.items() if key.endswith("_rate") and rate}
+        assert kept == pytest.approx({key: rate for key, rate in rates.items() if rate})
+        assert model._model_args["drop_path_rate"] == pytest.approx(rates.get("drop_path_rate", 0))
+
+
+def test_a_name_or_folder_is_loaded_with_its_weights(publish, tmp_path):
+    model = sharpen(timm.create_model("test_vit"))
+    publish(model.state_dict())
+    save_for_hf(model, tmp_path, safe_serialization=True)
+    x = images_for(model)
+    for name in ("test_vit.r160_in1k", tmp_path, f"local-dir:{tmp_path}"):
+        assert_close(convert(name, rope="mixed")(x), model(x), rtol=0, atol=2e-5)
+
+
+@pytest.mark.ci
 def test_every_architecture_converts_or_names_what_we_lack():
     outcomes = Counter()
     for name in timm.list_models(module=["vision_transformer", "deit", "beit", "eva", "swin_transformer"]):

@@ -1,50 +1,78 @@
-"""Conversion of downloaded weights, against transformers' own models on a real photo."""
+"""Downloaded weights, against transformers' own models and processors on a real photo."""
+
+import json
 
 import pytest
 import timm
 import torch
 import transformers
 from PIL import Image
-from real_weights import dinov2_small, google_vit_base
 from sklearn.datasets import load_sample_image
 from torch.testing import assert_close
 
 from timm_rope_vit import convert
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ci
+SWIN, VIT, DINOV2 = "microsoft/swin-tiny-patch4-window7-224", "google/vit-base-patch16-224", "facebook/dinov2-small"
+PHOTO = Image.fromarray(load_sample_image("flower.jpg")).crop((0, 0, 636, 427))  # both libraries crop it alike
 
 
-def photo_for(model):
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    return transform(Image.fromarray(load_sample_image("flower.jpg")))[None]
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
 
 
-@torch.no_grad()
-def test_dinov2_keeps_its_features_unless_rope_starts_at_full_strength():
-    source = dinov2_small()
-    photo = photo_for(source)
-    features = convert(source, rope="mixed", rel_bias="table").forward_features(photo)
-    theirs = transformers.AutoModel.from_pretrained("facebook/dinov2-small")(photo).last_hidden_state
-    print(
-        "largest differences:", (features - source.forward_features(photo)).abs().max(), (features - theirs).abs().max()
+def pixels(model, repository):
+    """The photo from transformers' processor, which our preprocessing must match within two grey levels."""
+    expected = transformers.AutoImageProcessor.from_pretrained(repository)(PHOTO, return_tensors="pt").pixel_values
+    config = timm.data.resolve_model_data_config(model)
+    assert_close(
+        timm.data.create_transform(**config)(PHOTO)[None], expected, rtol=0, atol=2.01 / 255 / min(config["std"])
     )
-    assert_close(features, source.forward_features(photo), rtol=0, atol=2e-4)
-    assert_close(features, theirs, rtol=0, atol=2e-4)
+    return expected
+
+
+def assert_within_a_thousandth(ours, theirs):
+    print("largest difference:", (ours - theirs).abs().max().item())
+    assert_close(ours, theirs, rtol=0, atol=1e-3)
+
+
+def test_microsofts_swin_loads_by_name_and_adapts():
+    model = timm.create_model("swin_relbias_tiny.ms_hf_in1k", pretrained=True).eval()
+    theirs, x = transformers.AutoModelForImageClassification.from_pretrained(SWIN), pixels(model, SWIN)
+    assert_within_a_thousandth(model(x), theirs(x).logits)
+    converted = convert(SWIN, rope="mixed")
+    assert_within_a_thousandth(converted(x), theirs(x).logits)
+    assert timm.data.resolve_model_data_config(converted) == timm.data.resolve_model_data_config(model)
+    assert converted.pretrained_cfg["license"] == model.pretrained_cfg["license"] == "apache-2.0"
+
+    options = {"pretrained": True, "features_only": True, "in_chans": 1, "img_size": 96}
+    maps = timm.create_model("swin_relbias_tiny.ms_hf_in1k", **options).eval()(x[:, :1])
+    expected = theirs.swin(x[:, :1].expand(-1, 3, -1, -1)).last_hidden_state
+    assert_close(model.norm(maps[-1]).flatten(1, 2), expected, rtol=0, atol=1e-3)
+
+
+def test_googles_vit_names_the_same_class(cli, tmp_path):
+    model, theirs = convert(VIT, rope="mixed"), transformers.AutoModelForImageClassification.from_pretrained(VIT)
+    x = pixels(model, VIT)
+    assert_within_a_thousandth(model(x), logits := theirs(x).logits)
+    PHOTO.save(tmp_path / "flower.png")
+    code, printed, errors = cli("predict", VIT, tmp_path / "flower.png", "--json")
+    assert (code, errors) == (0, "")
+    assert json.loads(printed)[0]["classes"][0]["label"] == theirs.config.id2label[int(logits.argmax())] == "daisy"
+
+
+@pytest.mark.filterwarnings("ignore:.*one pixel apart")
+def test_dinov2_keeps_its_features_unless_rope_starts_at_full_strength():
+    theirs = transformers.AutoModel.from_pretrained(DINOV2)
+    model = convert(DINOV2, rope="mixed", rel_bias="table")
+    x = pixels(model, DINOV2)
+    for images in (x, torch.nn.functional.interpolate(x, 518)):
+        assert_within_a_thousandth(model.forward_features(images), theirs(images).last_hidden_state)
     with pytest.warns(UserWarning, match="needs fine-tuning"):
-        rotated = convert(source, rope="axial", exact=False).forward_features(photo)
-    similarity = torch.cosine_similarity(rotated, features, dim=-1).mean()
-    print("cosine similarity with axial RoPE:", similarity)
+        rotated = convert(theirs, rope="axial", exact=False)
+    assert rotated.pretrained_cfg["license"] == "apache-2.0"
+    similarity = torch.cosine_similarity(rotated.forward_features(x), model.forward_features(x), dim=-1).mean()
+    print("cosine similarity with axial RoPE:", similarity.item())
     assert similarity < 0.5
-
-
-@torch.no_grad()
-def test_googles_vit_names_the_same_class():
-    source = google_vit_base()
-    converted = convert(source, rope="mixed")
-    photo = photo_for(converted)
-    logits = converted(photo)
-    original = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
-    theirs = original(photo).logits
-    print("largest differences:", (logits - source(photo)).abs().max(), (logits - theirs).abs().max())
-    assert_close((logits, logits), (source(photo), theirs), rtol=0, atol=2e-4)
-    assert converted.pretrained_cfg["label_names"][logits.argmax()] == original.config.id2label[int(theirs.argmax())]

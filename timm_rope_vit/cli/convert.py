@@ -26,7 +26,8 @@ def run(args: argparse.Namespace) -> int:
     model: Any = convert(args.source, **encodings, exact=not args.inexact)
     outcome = "It may need fine-tuning." if args.inexact else "It computes the same function."
     base_model = hub_id(args.source)
-    summary = f"Converted from {as_text(base_model or Path(args.source.removeprefix('local-dir:')).resolve().name)}. {outcome}"
+    origin = base_model or Path(args.source.removeprefix("local-dir:")).resolve().name  # never the whole local path
+    summary = f"Converted from {as_text(origin)}. {outcome}"
     write_folder(model, args.out, Provenance(summary, base_model), overwrite=args.overwrite)
     print(f"Wrote and verified {args.out}, a {model.pretrained_cfg['architecture']}. {outcome}")
     return 0

@@ -1,6 +1,7 @@
 """Rewrites of tensors and sizes that formats of both backbones need."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import torch
@@ -17,9 +18,8 @@ def pack_projections(state: State) -> None:
     """Fuse separate q, k and v projections, and a SwiGLU's two input layers. An absent bias is zero."""
     for packed, parts in {"qkv": ("q_proj", "k_proj", "v_proj"), "fc1": ("fc1_g", "fc1_x")}.items():
         for key in list(state):
-            *owner, layer, kind = ["", *key.split(".")]
-            if layer in parts and key in state:
-                path, zeros = ".".join(owner[1:]), torch.zeros_like(state[key])
+            if key in state and (match := re.fullmatch(rf"(.+)\.(?:{'|'.join(parts)})\.(weight|bias)", key)):
+                (path, kind), zeros = match.groups(), torch.zeros_like(state[key])
                 if kind == "weight" and (lost := [part for part in parts if f"{path}.{part}.weight" not in state]):
                     raise ValueError(f"The checkpoint is incomplete: it lacks {path}.{lost[0]}.weight.")
                 tensors = [state.pop(f"{path}.{part}.{kind}", zeros) for part in parts]

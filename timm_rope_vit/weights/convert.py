@@ -56,7 +56,9 @@ def convert(
         live, source = None, opened
     requested = {"rope": rope, "rel_bias": rel_bias, "abs_pos": abs_pos}
     changes = {slot: value for slot, value in requested.items() if value not in (None, source.args[slot])}
-    converted: nn.Module = source.create(pretrained=False, **changes, **({} if live is None else get_device_dtype(live)))
+    converted: nn.Module = source.create(
+        pretrained=False, **changes, **({} if live is None else get_device_dtype(live))
+    )
 
     losses = [source.caveat] if source.caveat else []
     losses += [
@@ -87,7 +89,7 @@ def _with_new_encodings(source: Description, changes: dict[str, Any], fresh: Sta
         for key, tensor in fresh.items():
             if _SLOT_KEYS[slot] not in key:
                 continue
-            if not tensor.is_floating_point():  # a grid, which stays with the weights
+            if key.endswith("_grid"):  # it stays with the weights
                 state[key] = old.get(key, tensor)
             elif _is_exact(slot, source.args[slot], value):
                 state[key] = old[key].expand_as(tensor) if key in old else torch.zeros_like(tensor)

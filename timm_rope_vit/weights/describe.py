@@ -24,6 +24,7 @@ _CARRIED = (
     *("input_size", "test_input_size", "interpolation", "crop_pct", "test_crop_pct", "crop_mode", "mean", "std"),
     *("license", "origin_url", "paper_name", "paper_ids"),
 )
+_OF_THE_HEAD = ("label_names", "label_descriptions", "notes")  # the notes hold its task
 
 
 def describe(model: Any) -> Description:
@@ -60,7 +61,7 @@ def drop_rates(model: Any) -> dict[str, float]:
 
 def _carried_cfg(model: Any) -> dict[str, Any]:
     source = getattr(model, "pretrained_cfg", {})
-    carried = _CARRIED + ("label_names", "label_descriptions") * (source.get("num_classes") == model.num_classes)
+    carried = _CARRIED + _OF_THE_HEAD * (source.get("num_classes") == model.num_classes)
     cfg = {key: source[key] for key in carried if key in source}
     stem = model.patch_embed
     # timm's config keeps the size of the published weights when a model is built for another.

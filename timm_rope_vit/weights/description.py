@@ -25,6 +25,8 @@ class Description:
         cfg = self.cfg | {"first_conv": own.first_conv, "classifier": own.classifier}
         # In the overlay, the size of the preprocessing holds even where the model is stored at another.
         overlay = {} if "img_size" in overrides else {"input_size": cfg["input_size"]}
+        if args["num_classes"] != self.args["num_classes"]:
+            cfg = {key: value for key, value in cfg.items() if key not in ("label_names", "notes")}
         cfg |= {"num_classes": self.args["num_classes"], "state_dict": self.state if pretrained else None}
         model: Any = timm.create_model(name, pretrained, cfg, overlay, **args)
         model.pretrained_cfg.pop("state_dict", None)

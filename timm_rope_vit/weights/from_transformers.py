@@ -16,6 +16,7 @@ from ..formats.transformers.preprocessing import read_preprocessing
 from ..models.loading import summarise
 from .description import Description
 from .repository import Repository
+from .tasks import PROBLEM_TYPES, record_task
 
 _OTHER_HEADS = r"(\w+\.)?pooler\.dense|decoder|lm_head|decode_head|auxiliary_head|fpn\d?"
 
@@ -88,6 +89,9 @@ def _describe(family: Format, config: Config, state: State, repository: Reposito
     cfg["license"] = repository.license() if repository else "unknown"
     if "classifier.weight" in state:
         cfg["label_names"] = _labels(config, args["num_classes"])
+        for task, problem_type in PROBLEM_TYPES.items():
+            if config.get("problem_type") == problem_type:
+                record_task(cfg, task)
     state = family.translate(state, Target({"proj_bias": True} | args, args["img_size"]))
     return Description(family.backbone, args, state, cfg, family.caveat(args | {"img_size": size}))
 
@@ -101,12 +105,6 @@ def _without_other_heads(state: State) -> State:
 
 
 def _labels(config: Config, count: int) -> list[str]:
-    if (problem := config.get("problem_type")) not in (None, "single_label_classification"):
-        warnings.warn(
-            f"The model has problem_type={problem!r}. Its outputs are the same, but predict and sweep read them as "
-            "scores of one class per image.",
-            stacklevel=2,
-        )
     names = {int(index): str(name) for index, name in (config.get("id2label") or {}).items()}
     if names and set(names) != set(range(count)):
         raise ValueError(f"The config's id2label does not name the classifier's outputs, 0 to {count - 1}. Correct it.")

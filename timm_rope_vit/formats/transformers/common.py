@@ -29,7 +29,7 @@ KEYS: dict[str, str | None] = {
     r"^classifier": "head",
 }
 
-# The keys of a base model's `hidden_size`, `num_hidden_layers` and so on that a config may leave out.
+# A config may leave out any value that equals its class's default. Most classes default to ViT-B.
 BASE_SIZE = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072}
 
 _ACTIVATIONS = {

@@ -7,8 +7,14 @@ from ..vit import interleave_halves, rope_vit
 from .common import CONVENTIONS, KEYS, vit_args, without_empty_registers
 
 _DEFAULTS = {
-    **{"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536, "patch_size": 16},
-    **{"layer_norm_eps": 1e-5, "rope_theta": 100.0, "use_gated_mlp": False, "key_bias": False},
+    "hidden_size": 384,
+    "num_attention_heads": 6,
+    "intermediate_size": 1536,
+    "patch_size": 16,
+    "layer_norm_eps": 1e-5,
+    "rope_theta": 100.0,
+    "use_gated_mlp": False,
+    "key_bias": False,
     **dict.fromkeys(("query_bias", "value_bias", "proj_bias", "mlp_bias"), True),
 }
 

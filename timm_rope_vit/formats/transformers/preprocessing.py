@@ -18,10 +18,10 @@ from ...layers.checks import as_size
 from ..format import Config, Size
 
 _INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
-_VIT = {"size": 224, "crop_size": 224, "resample": 2, "do_center_crop": False, "default_to_square": True}
-_VIT |= {"image_mean": IMAGENET_INCEPTION_MEAN, "image_std": IMAGENET_INCEPTION_STD}  # type: ignore[dict-item]
+_VIT: Config = {"size": 224, "crop_size": 224, "resample": 2, "do_center_crop": False, "default_to_square": True}
+_VIT |= {"image_mean": IMAGENET_INCEPTION_MEAN, "image_std": IMAGENET_INCEPTION_STD}
 _CLIP = _VIT | {"resample": 3, "do_center_crop": True, "default_to_square": False}
-_CLIP |= {"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}  # type: ignore[dict-item]
+_CLIP |= {"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}
 # What each processor class assumes for a value that its file leaves out.
 _PROCESSORS: dict[str, Config] = {
     "ViT": _VIT,
@@ -41,9 +41,9 @@ def read_preprocessing(saved: Config | None, model_type: str, input_size: tuple[
     if saved is None:
         defaults = _PROCESSORS[usual]
         _warn(
-            f"No preprocessor_config.json came with this model, so images are assumed to be resized to {input_size[1:]} "
-            f"with {usual}ImageProcessor's mean {defaults['image_mean']} and std {defaults['image_std']}. "
-            "Save the processor beside the model to keep its own."
+            f"No preprocessor_config.json came with this model, so images are assumed to be resized to "
+            f"{input_size[1:]} with {usual}ImageProcessor's mean {defaults['image_mean']} and std "
+            f"{defaults['image_std']}. Save the processor beside the model to keep its own."
         )
         saved = {"size": {"height": input_size[1], "width": input_size[2]}, "do_center_crop": False}
     declared = saved.get("image_processor_type") or saved.get("feature_extractor_type") or usual
@@ -79,7 +79,9 @@ def _geometry(config: Config, img_size: Size) -> tuple[dict[str, Any], list[str]
         crop_pct = math.nextafter(crop_pct, 0)
     if math.floor(final[1] / crop_pct) != resized[1]:
         lacking.append(f"a crop_size of {final} from a size of {resized}")
-    elif config["do_center_crop"] and (keeps_shape or any((a - b) % 4 == 3 for a, b in zip(resized, final, strict=True))):
+    elif config["do_center_crop"] and (
+        keeps_shape or any((a - b) % 4 == 3 for a, b in zip(resized, final, strict=True))
+    ):
         _warn(
             "timm rounds the offset of do_center_crop to the nearest pixel and transformers rounds it down, "
             "so the crops of some images lie one pixel apart."

@@ -7,15 +7,23 @@ from ..tensors import TABLE
 from .common import CONVENTIONS, KEYS, shared_args
 
 _DEFAULTS = {
-    **{"patch_size": 4, "embed_dim": 96, "depths": [2, 2, 6, 2], "num_heads": [3, 6, 12, 24], "window_size": 7},
-    **{"mlp_ratio": 4.0, "layer_norm_eps": 1e-5, "drop_path_rate": 0.1},
+    "patch_size": 4,
+    "embed_dim": 96,
+    "depths": [2, 2, 6, 2],
+    "num_heads": [3, 6, 12, 24],
+    "window_size": 7,
+    "mlp_ratio": 4.0,
+    "layer_norm_eps": 1e-5,
+    "drop_path_rate": 0.1,
 }
 
 
 def _read_config(config: Config, state: State) -> Args:
     config = _DEFAULTS | config
     # The norms of transformers' stem and merging layers keep 1e-5 whatever the config says.
-    require(config["layer_norm_eps"] == 1e-5, f"a Swin with two values of eps (layer_norm_eps={config['layer_norm_eps']})")
+    require(
+        config["layer_norm_eps"] == 1e-5, f"a Swin with two values of eps (layer_norm_eps={config['layer_norm_eps']})"
+    )
     require(not any(key.startswith("hidden_states_norms.") for key in state), "SwinBackbone's norm after each stage")
     return shared_args(config, state) | {
         **{name: config[name] for name in ("embed_dim", "depths", "num_heads", "mlp_ratio")},

@@ -6,7 +6,9 @@ from .common import CONVENTIONS, KEYS, vit_args
 
 
 def _read_config(config: Config, state: State) -> Args:
-    require("distillation_classifier.weight" not in state, "a distillation head (DeiTForImageClassificationWithTeacher)")
+    require(
+        "distillation_classifier.weight" not in state, "a distillation head (DeiTForImageClassificationWithTeacher)"
+    )
     return vit_args({"patch_size": 16, "layer_norm_eps": 1e-12} | config, state)
 
 
