@@ -11,9 +11,21 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler, Subset
 from tqdm import tqdm
 
 from timm_rope_vit import convert
+from timm_rope_vit.formats.tensors import pack_projections
+from timm_rope_vit.formats.transformers.dinov2 import DINOV2
+from timm_rope_vit.weights.repository import Repository
 
 SIZE, STEPS, BATCH, TEST_IMAGES = 56, 100, 32, 2000
 RATE, FAST_RATE = 3e-5, 3e-3  # the second is for what starts from nothing: the head and the frequencies
+
+
+def timms_dinov2_small() -> nn.Module:
+    """facebook/dinov2-small in timm's own model, so that the baseline owes nothing to ours."""
+    state = DINOV2.rename(Repository("facebook/dinov2-small", is_local=False).weights())
+    pack_projections(state)
+    return timm.create_model(
+        "vit_small_patch14_dinov2.lvd142m", True, None, {"state_dict": state}, img_size=SIZE
+    ).eval()
 
 
 def fine_tune(model: nn.Module, train: Dataset, seed: int) -> None:
@@ -45,7 +57,7 @@ def main() -> None:
     test = Subset(test, range(0, len(test), len(test) // TEST_IMAGES))
     for seed in args.seeds:
         torch.manual_seed(seed)
-        source = dinov2_small(img_size=SIZE)
+        source = timms_dinov2_small()
         source.reset_classifier(10)
         for name, model in {"unconverted": source, "mixed RoPE": convert(source, rope="mixed")}.items():
             fine_tune(model, train, seed)

@@ -85,6 +85,7 @@ def test_every_published_checkpoint_points_at_its_source():
     assert {name: (cfgs[name].hf_hub_id, cfgs[name].crop_pct, cfgs[name].license) for name in expected} == expected
 
 
+@pytest.mark.ci
 @pytest.mark.filterwarnings("ignore:.*copying from a non-meta")
 @pytest.mark.parametrize("name", TIMM_HOSTED)
 def test_every_timm_hosted_checkpoint_has_the_shapes_of_its_entrypoint(name, publish):

@@ -39,7 +39,7 @@ def describe_live(model: Any) -> Description:
 def outputs_to_compare(source: Any, converted: Any, images: Tensor) -> tuple[Tensor, Tensor]:
     """What a live model and our copy of it should agree on: the head's output, or without one the last features."""
     if not converted.num_classes:
-        tower = getattr(source, "vision_model", source.base_model)
+        tower = source if hasattr(source, "embeddings") else getattr(source, "vision_model", source.base_model)
         outputs = tower(images, return_dict=True)
         if "last_hidden_state" not in outputs:
             raise ValueError(f"Cannot convert a {type(source).__name__}. Load it with AutoModel, or give its folder.")

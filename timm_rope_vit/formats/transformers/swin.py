@@ -6,7 +6,7 @@ from ..swin import swin
 from ..tensors import TABLE
 from .common import CONVENTIONS, KEYS, shared_args
 
-_DEFAULTS = {
+_DEFAULTS: Config = {
     "patch_size": 4,
     "embed_dim": 96,
     "depths": [2, 2, 6, 2],
