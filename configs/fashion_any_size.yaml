@@ -1,6 +1,8 @@
 # A small ViT on Fashion-MNIST that keeps its accuracy at other sizes; docs/encodings.md has the figures.
 #   python scripts/fashion_mnist.py data/fashion
 #   timm-rope-vit run "$TIMM/train.py" -c configs/fashion_any_size.yaml
+device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin
+
 data_dir: data/fashion
 num_classes: 10
 
@@ -36,7 +38,7 @@ batch_size: 64
 epochs: 1
 sched: cosine
 sched_on_updates: true
-warmup_epochs: 0.1  # a fraction works here, though not on the command line
+warmup_epochs: 0  # train.py counts whole epochs, and this run is too short for one
 
 device: cpu
 workers: 1  # train.py needs at least one

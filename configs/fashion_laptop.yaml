@@ -1,6 +1,8 @@
 # The small ViT of fashion_vit.yaml, trained for seven epochs to pass 88% on a laptop's CPU.
 #   python scripts/fashion_mnist.py data/fashion
 #   timm-rope-vit run "$TIMM/train.py" -c configs/fashion_laptop.yaml
+device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin
+
 data_dir: data/fashion
 num_classes: 10
 
@@ -28,7 +30,7 @@ batch_size: 64
 epochs: 7
 sched: cosine
 sched_on_updates: true
-warmup_epochs: 0.3  # a fraction works here, though not on the command line
+warmup_epochs: 1
 
 device: cpu
 workers: 1  # train.py needs at least one

@@ -2,6 +2,8 @@
 #   python scripts/fashion_mnist.py data/fashion
 #   timm-rope-vit run "$TIMM/train.py" -c configs/fashion_swin.yaml
 # Change the encoding with --model swin_rope_mixed_tiny or --model swin_relbias_tiny.
+device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin
+
 data_dir: data/fashion
 num_classes: 10
 
@@ -29,7 +31,7 @@ batch_size: 64
 epochs: 2
 sched: cosine
 sched_on_updates: true
-warmup_epochs: 0.2  # a fraction works here, though not on the command line
+warmup_epochs: 0  # train.py counts whole epochs, and this run is too short for one
 
 device: cpu
 workers: 1  # train.py needs at least one

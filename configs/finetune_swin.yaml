@@ -2,6 +2,8 @@
 #   timm-rope-vit run "$TIMM/train.py" -c configs/finetune_swin.yaml --data-dir DATA --num-classes N
 # Without a GPU, add --device cpu. For a converted or exported model, add --model local-dir:FOLDER.
 # Size, mean and std come from the weights. For another size, add --img-size 384: the window stays at 7.
+device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin
+
 model: swin_relbias_tiny.ms_in22k_ft_in1k
 pretrained: true
 drop_path: 0.1

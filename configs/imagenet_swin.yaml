@@ -1,6 +1,8 @@
 # Swin-T with mixed RoPE on ImageNet-1k, from scratch. We have not run this recipe to the end.
 #   torchrun --nproc-per-node 8 --no-python timm-rope-vit run "$TIMM/train.py" -c configs/imagenet_swin.yaml --data-dir DATA
 # The hyperparameters are Swin's (Liu et al., 2021), which RoPE-ViT (Heo et al., 2024) keeps.
+device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin
+
 model: swin_rope_mixed_tiny
 drop_path: 0.2  # 0.3 for small, 0.5 for base
 
