@@ -32,7 +32,7 @@ def main() -> None:
         labels = read_idx(args.source / f"{stem}-labels-idx1-ubyte.gz", 8)
         for name in CLASSES:
             (args.out / split / name).mkdir(parents=True, exist_ok=True)
-        for index in tqdm(range(len(images)), desc=split):
+        for index in tqdm(range(len(images)), desc=split, disable=None):
             Image.fromarray(images[index]).save(args.out / split / CLASSES[labels[index]] / f"{index:05}.png")
 
 

@@ -16,9 +16,9 @@ import study_encodings
 import yaml
 from tqdm import tqdm
 
+from timm_rope_vit.inference.export_run import export_run
 from timm_rope_vit.inference.report import new_figure
-from timm_rope_vit.inference.sweep import accuracy, labelled_files
-from timm_rope_vit.weights.export import export_run
+from timm_rope_vit.inference.sweep import hits, labelled_files
 from timm_rope_vit.weights.sources import load_model
 
 HERE = Path(__file__).parent
@@ -46,7 +46,7 @@ def train(variant: str, seed: int, timm_checkout: Path, data: Path, out: Path) -
     config["model_kwargs"] |= model_args
     config |= {"train_img_sizes": sizes, "train_batch_sizes": [config["batch_size"]] * len(sizes), "seed": seed}
     config |= {"data_dir": str(data), "val_split": "", "output": str(out / "runs"), "experiment": name}
-    config["device_modules"] = ["study_encodings"]
+    config["device_modules"] += ["study_encodings"]
     (out / f"{name}.yaml").write_text(yaml.safe_dump(config))
     command = [Path(sys.executable).with_name("timm-rope-vit"), "run", timm_checkout / "train.py"]
     subprocess.run([*command, "-c", out / f"{name}.yaml"], check=True, env=os.environ | {"PYTHONPATH": str(HERE)})
@@ -62,9 +62,9 @@ def evaluate(variant: str, folder: Path, data: Path, limit: int) -> dict[str, li
         models["axial, log-scaled logits"] = model = load_model(str(folder))
         study_encodings.scale_logits_with_tokens(model)
     samples = labelled_files(data / "validation", models[variant], limit)
-    with tqdm(total=len(models) * len(SIZES) * len(samples)) as progress:
+    with tqdm(total=len(models) * len(SIZES) * len(samples), disable=None) as progress:
         return {
-            label: [accuracy(model, samples, (size, size), 16, None, progress) for size in SIZES]
+            label: [100 * statistics.fmean(hits(model, samples, (size, size), 16, None, progress)) for size in SIZES]
             for label, model in models.items()
         }
 

@@ -17,6 +17,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.private, self.files, self.blobs = {}, {}, {}  # by repository, by (repository, name), by hash
         self.drops_commits = False
+        self.may_create = True
+        self.card_error = None
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -26,7 +28,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"error": "Forbidden"}, 403)
         routes = {
             r"/api/repos/create": self.create,
-            r"/api/validate-yaml": lambda: self.reply({}),
+            r"/api/validate-yaml": self.validate,
             r"/api/models/(.+)/preupload/main": self.preupload,
             r"/(.+)\.git/info/lfs/objects/batch": self.batch,
             r"/blobs/(\w+)": self.store,
@@ -50,16 +52,24 @@ class Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
+    def validate(self):
+        error = self.server.card_error
+        self.reply({"errors": [{"message": error}] if error else []}, 400 if error else 200)
+
     def create(self):
+        if not self.server.may_create:
+            return self.reply({"error": "Forbidden"}, 403)
         request = json.loads(self.body)
         repo = f"{request['organization']}/{request['name']}"
         exists = repo in self.server.private
         self.server.private.setdefault(repo, request.get("private") or request.get("visibility") == "private")
-        self.reply({"url": f"{self.server.url}/{repo}"}, 409 if exists else 200)
+        return self.reply({"url": f"{self.server.url}/{repo}"}, 409 if exists else 200)
 
     def describe(self, repo):
+        if repo not in self.server.private:
+            return self.reply({}, 404, {"X-Error-Code": "RepoNotFound"})
         siblings = [{"rfilename": name} for owner, name in self.server.files if owner == repo]
-        self.reply({"id": repo, "sha": COMMIT, "private": self.server.private[repo], "siblings": siblings})
+        return self.reply({"id": repo, "sha": COMMIT, "private": self.server.private[repo], "siblings": siblings})
 
     def preupload(self, repo):
         paths = [file["path"] for file in json.loads(self.body)["files"]]

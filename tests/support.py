@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import timm
+import timm.utils
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 
 import timm_rope_vit  # noqa: F401
 
@@ -20,6 +21,7 @@ TORCHRUN += ["--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
 VITS = ["vit_rope_axial_tiny", "vit_rope_mixed_tiny", "vit_relbias_tiny"]
 SWINS = ["swin_rope_axial_tiny", "swin_rope_mixed_tiny", "swin_relbias_tiny"]
 TINY = VITS + SWINS
+MEAN, STD = [0.1, 0.2, 0.3], [0.4, 0.5, 0.6]
 SMALL_VIT = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2}
 SMALL_SWIN = {"img_size": 16, "patch_size": 2, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4}
 
@@ -81,7 +83,67 @@ def image_folder(root, classes, per_class=4, size=16):
     return root
 
 
-def save_run(file, model, name, data_dir, *, ema=None, metric=50.0, prefix="", **overrides):
+def fit_run(file, data_dir, name="vit_rope_mixed_tiny", num_classes=None, **arguments):
+    """A run in an instant: fit a head by least squares, reading and scoring the data with timm as train.py does."""
+    arguments = {"dataset": "", "train_split": "train", "val_split": "validation", "crop_pct": 1.0} | arguments
+    options = {key: arguments.get(key) for key in ("class_map", "input_key", "target_key")}
+    transform = timm.data.create_transform(16, mean=MEAN, std=STD, crop_pct=1.0, interpolation="bicubic")
+
+    def load(split):
+        dataset = timm.data.create_dataset(arguments["dataset"], data_dir and str(data_dir), split, **options)
+        images, targets = zip(*(dataset[index] for index in range(len(dataset))), strict=True)
+        return torch.stack([transform(image) for image in images]), torch.tensor(targets)
+
+    images, targets = load(arguments["train_split"])
+    model = small(name, num_classes=num_classes or int(targets.max()) + 1)
+    with torch.no_grad():
+        features = model.forward_head(model.forward_features(images), pre_logits=True)
+        wanted = 5.0 * torch.nn.functional.one_hot(targets, model.num_classes)
+        ridge = features.T @ features + 0.1 * torch.eye(features.shape[1])
+        model.get_classifier().weight.copy_(torch.linalg.solve(ridge, features.T @ wanted).T)
+        model.get_classifier().bias.zero_()
+        images, targets = load(arguments["val_split"])
+        logits = model(images)
+    scores = {"loss": torch.nn.functional.cross_entropy(logits, targets)}
+    scores["top1"], scores["top5"] = timm.utils.accuracy(logits, targets, topk=(1, 5))
+    score = scores[arguments.get("eval_metric") or "top1"].item()
+    save_run(file, model, name, data_dir or "", **{"metric": score} | arguments)
+    return score
+
+
+def photos(root, kind, per_class=6):
+    """root/CLASS/N, with two or three classes that a model tells apart at once, saved as `kind` of file."""
+    noise = np.random.default_rng(list(root.name.encode()))
+    colours = {"blue": (0, 0, 200), "green": (0, 200, 0), "red": (200, 0, 0)}
+    stripes = np.tile(np.arange(1, 17) // 2 % 2 * 200, (16, 1))
+    grain = lambda *shape: noise.integers(0, 20, (16, 16, *shape))  # noqa: E731
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    for index in range(per_class):
+        if kind == "plain":
+            images = {name: (grain(3) + colour).astype(np.uint8) for name, colour in colours.items()}
+        elif kind == "rotated":  # stored on their side, so that each class looks like the other
+            images = {"bars": (stripes.T + grain()).astype(np.uint8), "rows": (stripes + grain()).astype(np.uint8)}
+        elif kind == "transparent":  # nothing on black, and something white
+            images = {"clear": np.dstack([grain(3), grain() // 4]), "white": np.dstack([255 - grain(3), grain() | 255])}
+            images = {name: pixels.astype(np.uint8) for name, pixels in images.items()}
+        else:  # clipped to 8 bits, these look like mid-grey and white
+            images = {"black": (120 + grain()).astype(np.uint16), "grey": (33000 + 99 * grain()).astype(np.uint16)}
+        for name, pixels in images.items():
+            (root / name).mkdir(parents=True, exist_ok=True)
+            if kind == "rotated":
+                Image.fromarray(pixels).save(root / name / f"{index}.jpg", exif=exif, quality=95)
+            else:
+                Image.fromarray(pixels).save(root / name / f"{index}.png")
+    return root
+
+
+def contents(folder):
+    """Every file below a folder, by its relative path."""
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def save_run(file, model, name, data_dir, *, ema=None, metric=None, prefix="", **overrides):
     """A checkpoint as train.py writes it; the tests of timm's scripts export real ones."""
     args = {
         **dict.fromkeys(("gp", "in_chans", "img_size", "crop_pct", "input_img_mode", "pretrained_path")),
@@ -94,8 +156,8 @@ def save_run(file, model, name, data_dir, *, ema=None, metric=50.0, prefix="", *
         "val_split": "validation",
         "eval_metric": "top1",
         "input_size": [3, 16, 16],
-        "mean": [0.1, 0.2, 0.3],
-        "std": [0.4, 0.5, 0.6],
+        "mean": MEAN,
+        "std": STD,
         "pretrained": False,
         "model_ema_force_cpu": False,
     }

@@ -8,6 +8,7 @@ from .layers.rope import AxialRope, MixedRope
 from .models import entrypoints as _entrypoints  # noqa: F401
 from .ops.backend import set_attention_backend
 from .weights.convert import convert
+from .weights.export import export
 
 __all__ = [
     "Attention",
@@ -17,6 +18,7 @@ __all__ = [
     "RelativeBias",
     "attention_maps",
     "convert",
+    "export",
     "register_encoding",
     "set_attention_backend",
 ]

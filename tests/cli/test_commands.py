@@ -1,12 +1,14 @@
-import csv
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
+import torch
 from PIL import Image
 from support import COMMAND, image_folder, python, run, save_run, small
 
-from timm_rope_vit.inference.sweep import labelled_files
+import timm_rope_vit
 
 CLASSES = ["=a", "b b", "ç", "d", "e"]
 
@@ -81,7 +83,7 @@ def test_a_model_that_cannot_load_is_one_line(cli, data, model, message):
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("config.json", '{"model_type": "vit"}', "not timm's"),
+        ("config.json", '{"name": "mine"}', "config.json"),
         ("config.json", "{", "damaged"),
         ("model.safetensors", "x", "damaged"),
     ],
@@ -93,41 +95,42 @@ def test_a_damaged_or_foreign_folder_is_one_line(cli, exported, tmp_path, file, 
     assert (code, len(err.splitlines()), message in err) == (1, 1, True)
 
 
-def test_sweep_compares_rules_and_matches_a_plain_loop(cli, exported, data, tmp_path):
-    vit = exported("vit_rope_mixed_tiny", "=vit")
-    exported("swin_relbias_tiny", "swin")
-    rules = ("--coords", "index", "rescaled", "--windows", "fixed", "scaled")
-    arguments = ("sweep", "=vit", "swin", "--data", data, "--sizes", 16, "24x40", *rules)
-    assert cli(*arguments)[0] == 0
-    rows = list(csv.DictReader((tmp_path / "sweep/sweep.csv").read_text().splitlines()))
-    assert [(row["model"], row["coords"] or row["windows"]) for row in rows[::2]] == [
-        ("'=vit", "index"),
-        ("'=vit", "rescaled"),
-        ("swin", "fixed"),
-        ("swin", "scaled"),
-    ]
-    scaled = timm.create_model("local-dir:swin", pretrained=True, window_size=(6, 10)).eval()
-    for row, model in ((rows[1], vit), (rows[7], scaled)):
-        names = model.pretrained_cfg["label_names"]
-        hits = [names[probabilities(model, file, (24, 40)).argmax()] == file.parent.name for file in data.glob("*/*")]
-        assert float(row["top1"]) == pytest.approx(100 * sum(hits) / 20)
-    assert "| 16 | 24x40 |" in (tmp_path / "sweep/sweep.md").read_text()
-    assert Image.open(tmp_path / "sweep/sweep.png").width > 500
-    assert "--overwrite" in cli(*arguments)[2]
+def test_predict_takes_a_folder_and_a_device(cli, exported, data):
+    exported("vit_rope_axial_tiny", "model")
+    Image.open(data / "d/0.png").save(data / "d/0.webp", lossless=True)
+    (data / "d/._0.png").write_text("made by macOS")
+    code, out, err = cli("predict", "model", data / "d", "--json", "--device", "cpu")
+    found = {Path(entry["image"]).name: entry["classes"] for entry in json.loads(out)}
+    assert (code, err, list(found)) == (0, "", ["0.png", "0.webp", "1.png", "2.png", "3.png"])
+    assert found["0.png"] == found["0.webp"]
+    assert "--device cuda:99 cannot be used" in cli("predict", "model", data, "--device", "cuda:99")[2]
 
 
-def test_sweep_matches_folders_to_outputs_by_name(exported, data):
-    model = exported("vit_rope_mixed_tiny", "model")
-    (data / "b b").rename(data.parent / "aside")
-    names = model.pretrained_cfg["label_names"]
-    assert {(file.split("/")[-2], names[index]) for file, index in labelled_files(data, model, None)} == {
-        (name, name) for name in CLASSES if name != "b b"
-    }
-    (data / "ç").rename(data / "c\N{COMBINING CEDILLA}")
-    assert sum(names[index] == "ç" for _, index in labelled_files(data, model, None)) == 4
-    (data / "d").rename(data / "z")
-    with pytest.raises(ValueError, match="no class 'z'"):
-        labelled_files(data, model, None)
+@pytest.mark.parametrize(
+    ("task", "outputs", "expected"),
+    [
+        ("multilabel", [0.0, 2.0, 1.0], ["88.1% b", "73.1% c", "50.0% a"]),
+        ("regression", [-0.5, 37.0, 2.0], ["-0.5 a", "37 b", "2 c"]),
+        (None, [37.0], ["37 a"]),
+    ],
+)
+def test_predict_gives_sigmoids_or_values_by_the_recorded_task(cli, data, task, outputs, expected):
+    model = small("vit_rope_axial_tiny", num_classes=len(outputs))
+    model.head.load_state_dict({"weight": torch.zeros_like(model.head.weight), "bias": torch.tensor(outputs)})
+    timm_rope_vit.export(model, "model", labels=list("abc"[: len(outputs)]), task=task)
+    lines = cli("predict", "model", data / "d/0.png")[1].splitlines()[1:]
+    assert [" ".join(line.split()) for line in lines] == expected
+
+
+def test_attention_colours_the_window_that_a_pixel_sees(cli, exported):
+    exported("swin_rope_mixed_tiny", "model")  # its first windows are the picture's quarters
+    Image.effect_noise((64, 64), 20).save("grey.png")
+    assert cli("attention", "model", "grey.png", "--blocks", 0, "--pixel", 10, 50)[0] == 0
+    red, green, _ = np.asarray(Image.open("attention.png").convert("RGB"), dtype=int)[:, 360:].transpose(2, 0, 1)
+    is_hot = red > green + 10
+    top, bottom, left, right = slice(50, 200), slice(230, 380), slice(20, 170), slice(190, 340)
+    assert is_hot[top, right].mean() > 0.3
+    assert not (is_hot[top, left].any() or is_hot[bottom].any())
 
 
 @pytest.mark.parametrize("name", ["vit_relbias_tiny", "swin_rope_mixed_tiny"])

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+import tifffile
 from PIL import ExifTags, Image
 
+from timm_rope_vit.inference.finding import find_images, find_splits
 from timm_rope_vit.inference.images import read_image
 
 GREY = np.arange(6 * 8, dtype=np.uint8).reshape(6, 8) * 5
@@ -41,3 +43,68 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path):
     (tmp_path / "huge.pgm").write_bytes(b"P5 12000 12000 255\n")
     with pytest.raises(ValueError, match="more than 120,000,000 pixels"):
         read_image(tmp_path / "huge.pgm", 3)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+@pytest.mark.parametrize(("orientation", "stored"), [(3, GREY[::-1, ::-1]), (5, GREY.T), (6, np.rot90(GREY))])
+def test_a_grey_tiff_on_its_side_comes_upright(tmp_path, dtype, orientation, stored):
+    pixels = stored.astype(dtype) * (np.iinfo(dtype).max // 255)
+    tifffile.imwrite(tmp_path / "image.tif", pixels, extratags=[(274, "H", 1, orientation, True)])
+    assert np.array_equal(read_image(tmp_path / "image.tif", 1), GREY)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white", "photometric"),
+    [
+        *((dtype, np.iinfo(dtype).max, "minisblack") for dtype in ("u4", "i4", ">i4", "i2")),
+        *(("i4", white, "minisblack") for white in (255, 65535)),
+        ("f4", 1.0, "minisblack"),
+        *((dtype, white, "miniswhite") for dtype, white in (("u1", 255), ("u2", 65535), ("f4", 1.0))),
+    ],
+)
+def test_a_tiff_is_read_by_its_depth_sign_and_polarity(tmp_path, dtype, white, photometric):
+    levels = 255 - GREY if photometric == "miniswhite" else GREY
+    tifffile.imwrite(tmp_path / "image.tif", (levels * (white / 255)).astype(dtype), photometric=photometric)
+    assert np.array_equal(read_image(tmp_path / "image.tif", 1), GREY)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("f4", 3.5), ("f4", np.nan), ("i2", -1000), ("i4", 100_000)])
+def test_values_with_no_fixed_scale_are_refused(tmp_path, dtype, value):
+    tifffile.imwrite(tmp_path / "image.tif", np.full((6, 8), value, dtype))
+    with pytest.raises(ValueError, match="no fixed scale"):
+        read_image(tmp_path / "image.tif", 1)
+
+
+def test_a_transparent_level_of_a_16_bit_png_is_white(tmp_path):
+    deep = Image.fromarray(GREY.astype(np.uint16) * 257)
+    assert np.array_equal(read_back(deep, tmp_path / "a.png", 1, transparency=5 * 257), np.where(GREY == 5, 255, GREY))
+
+
+def test_every_format_is_found_and_nothing_else(tmp_path):
+    images = ["a.bmp", "b.JPG", "c.tif", "d.webp", "deep/e.gif", "no suffix"]
+    others = [".hidden/f.png", "._b.JPG", "Thumbs.db", "__MACOSX/g.png", "notes.txt"]
+    for name in images + others:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("no picture")
+    for name in images:
+        Image.fromarray(GREY).save(tmp_path / name, None if "." in name else "PNG")
+    (tmp_path / "deep/loop").symlink_to(tmp_path)
+    (tmp_path / "gone.png").symlink_to(tmp_path / "nothing")
+    skipped = {}
+    assert list(find_images(tmp_path, skipped.__setitem__)) == [tmp_path / name for name in images]
+    assert len(skipped) == len(others) + 2
+
+
+@pytest.mark.parametrize(
+    ("folders", "splits"),
+    [
+        (["Train/cat", "val/cat", "test", "notes"], ["train", "test", "validation"]),
+        (["train/cat"], ["train"]),
+        (["train", "car"], []),
+        (["train/steam", "car"], []),
+    ],
+)
+def test_a_class_of_trains_is_no_split(tmp_path, folders, splits):
+    for folder in folders:
+        (tmp_path / folder).mkdir(parents=True)
+    assert list(find_splits(tmp_path).values()) == splits

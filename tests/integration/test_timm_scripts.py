@@ -3,17 +3,20 @@
 import csv
 import json
 import runpy
+import shlex
+import shutil
+import sys
 
 import onnxruntime
 import pytest
 import timm
 import torch
 import yaml
-from support import COMMAND, ROOT, TINY, TORCHRUN, image_folder, run, small, small_args
+from support import COMMAND, ROOT, TINY, TORCHRUN, image_folder, photos, run, small, small_args
 from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
-from timm_rope_vit import convert
+from timm_rope_vit import convert, export
 from timm_rope_vit.weights.checkpoints import best_checkpoint
 
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
@@ -46,13 +49,17 @@ def summary(tmp_path):
 
 @pytest.mark.parametrize("file", CONFIGS, ids=lambda file: file.stem)
 def test_train_py_reads_every_key_of_a_config(timm_checkout, file):
-    known = vars(runpy.run_path(str(timm_checkout / "train.py"))["parser"].parse_args([]))
-    assert set(yaml.safe_load(file.read_text())) - set(known) == set()
+    actions = {action.dest: action for action in runpy.run_path(str(timm_checkout / "train.py"))["parser"]._actions}
+    for key, value in yaml.safe_load(file.read_text()).items():
+        kind = actions[key].type
+        for item in value if isinstance(value, list) else [value]:
+            assert kind is None or kind(str(item)) == item, key  # newer versions check YAML as they do a flag
 
 
 @pytest.mark.parametrize("file", CONFIGS, ids=lambda file: file.stem)
 def test_a_config_builds_its_model(file):
     config = yaml.safe_load(file.read_text())
+    assert config["device_modules"] == ["timm_rope_vit"]
     model = timm.create_model(config["model"], device="meta", **config.get("model_kwargs", {}))
     assert model.patch_embed.img_size == tuple(config.get("input_size", (3, 224, 224))[1:])
     assert config["model"] in timm.list_pretrained() or not config.get("pretrained")
@@ -60,7 +67,8 @@ def test_a_config_builds_its_model(file):
 
 @slow
 @pytest.mark.parametrize("file", CONFIGS, ids=lambda file: file.stem)
-def test_a_config_trains(script, data, tmp_path, file):
+def test_a_config_trains_under_plain_python(timm_checkout, data, tmp_path, file):
+    shutil.copy(timm_checkout / "train.py", tmp_path)  # in place, it would import the checkout's timm
     config, extra = yaml.safe_load(file.read_text()), []
     if config.get("pretrained"):  # stands in for the download
         torch.save(timm.create_model(config["model"]).state_dict(), tmp_path / "weights.pth")
@@ -70,7 +78,7 @@ def test_a_config_trains(script, data, tmp_path, file):
     if "input_size" not in config:
         extra += ["--img-size", 64, "--aug-repeats", 0]  # repeats need torchrun
     where = ["--data-dir", data, "--num-classes", 3, "--output", ".", "--experiment", "run", "--device", "cpu"]
-    script("train.py", "-c", file, *where, "--epochs", 1, "-b", 4, "-j", 1, *extra)
+    run(sys.executable, "train.py", "-c", file, *where, "--epochs", 1, "-b", 4, "-j", 1, *extra, cwd=tmp_path)
     assert 0 < float(summary(tmp_path)[-1]["eval_loss"]) < 10
 
 
@@ -92,6 +100,47 @@ def test_train_resume_export_validate_and_infer(script, cli, data, tmp_path, nam
     script("inference.py", "--data-dir", data, *model, "--results-file", "found.csv", "--fullname", "--topk", 1)
     found = list(csv.DictReader((tmp_path / "found.csv").open()))
     assert 100 * sum(row["filename"].split("/")[-2] == row["label"] for row in found) / 24 == pytest.approx(best)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "outcome"),
+    [
+        ("unsplit", "No score is stated"),
+        ("renamed", "gets 0.00"),
+        ("rotated", "gets 0.00"),
+        ("transparent", "gets 50.00"),
+        ("16 bits", "gets 50.00"),
+    ],
+)
+def test_export_does_not_repeat_a_false_100(script, cli, tmp_path, kind, outcome):
+    splits = [tmp_path / "data" / split for split in ([""] if kind == "unsplit" else ["train", "validation"])]
+    for split in splits:
+        photos(split, "plain" if kind in ("unsplit", "renamed") else kind, per_class=12)
+    config = write_config(tmp_path / "config.yaml", "vit_rope_mixed_tiny", num_classes=len(list(splits[0].iterdir())))
+    script("train.py", "-c", config, "--epochs", 12, "--crop-pct", 1)
+    assert best_checkpoint(tmp_path / "run").score == 100
+    for split in splits if kind == "renamed" else ():
+        (split / "blue").rename(split / "sky")
+    code, out, err = cli("export", tmp_path / "run", tmp_path / "out")
+    assert (code, outcome in out + err) == (int(kind != "unsplit"), True), out + err
+
+
+@slow
+@pytest.mark.parametrize("kind", ["plain", "rotated", "transparent", "16 bits"])
+def test_the_command_that_prepare_prints_trains_a_model_that_predict_agrees_with(
+    script, cli, tmp_path, monkeypatch, kind
+):
+    monkeypatch.chdir(tmp_path)
+    photos(tmp_path / "photos", kind, per_class=15)
+    launcher, _, train_py, *flags = shlex.split(cli("prepare", "photos", "data")[1].splitlines()[-1])
+    assert (launcher, train_py) == ("timm-rope-vit", "$TIMM/train.py")
+    # A small base stands in for the download, and needs a rate at which it learns.
+    export(timm.create_model("vit_rope_mixed_tiny", **small_args("vit") | {"init_values": 0}), "base")
+    script("train.py", *flags, "--model", "local-dir:base", "--img-size", 16, "--lr", 3e-3, "--no-aug", "-j", 1)
+    (output,) = tmp_path.glob("output/train/*")
+    assert "top1 of 100.00" in cli("export", output, "model")[1]
+    assert "| 100.0 |" in cli("sweep", "model", "--data", "photos", "--sizes", 16)[1]
 
 
 @slow

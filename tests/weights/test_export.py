@@ -6,7 +6,7 @@ import pytest
 import timm
 import torch
 from huggingface_hub import ModelCard
-from support import TINY, image_folder, save_run, small
+from support import TINY, contents, from_state, image_folder, save_run, small, small_args
 
 from timm_rope_vit.weights import folder
 
@@ -76,15 +76,14 @@ def test_the_weights_that_earned_the_score(export, tmp_path, ema_was_scored):
 def test_the_best_epoch_before_a_resume_is_found(export, tmp_path, data):
     best = small(NAME)
     save_run(tmp_path / "run/checkpoint-1.pth.tar", best, NAME, data, metric=70.0)
-    export(small(NAME), metric=60.0, resume="last.pth.tar")
+    export(small(NAME), "--no-check", metric=60.0, resume="last.pth.tar")
     assert_exported(tmp_path, best)
 
 
 def test_the_card_has_metadata_usage_and_class_names_as_text(export, tmp_path):
-    export(small("swin_relbias_tiny"), name="swin_relbias_tiny", pretrained=True, metric=81.25)
+    export(small("swin_relbias_tiny"), name="swin_relbias_tiny", pretrained=True)
     card = ModelCard.load(tmp_path / "out/README.md")
     assert (card.data.license, card.data.base_model) == ("mit", "timm/swin_tiny_patch4_window7_224.ms_in1k")
-    assert (card.data.eval_results[0].metric_type, card.data.eval_results[0].metric_value) == ("accuracy", 81.25)
     assert "pip install" in card.text
     assert "import timm_rope_vit" in card.text
     listing = card.text.split("````text\n")[1].removesuffix("\n````\n")
@@ -114,6 +113,56 @@ def test_a_labels_file_as_editors_save_it(export, tmp_path, start, newline, end)
     assert load(tmp_path).pretrained_cfg["label_names"] == CLASSES
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a\n\nc\nd\ne\n", ["a", "unused 1", "c", "d", "e"]),
+        ("a\n \nc\nd\n\n\n\n", ["a", "unused 1", "c", "d", "unused 4"]),
+        ("a\n\nb\n\nc\n\nd\n\ne\n", list("abcde")),  # counted, these would not fit the head
+    ],
+)
+def test_a_blank_label_takes_an_output_as_in_timm(export, tmp_path, text, expected):
+    (tmp_path / "labels.txt").write_text(text)
+    export(small(NAME), "--labels", tmp_path / "labels.txt")
+    assert load(tmp_path).pretrained_cfg["label_names"] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "trained"),
+    [
+        ("vit_rope_mixed_tiny", {"img_size": 148, "abs_pos": True}, {}),  # as DINOv2, on 37 x 37 patches
+        ("swin_rope_axial_tiny", {}, {"window_size": 3}),
+    ],
+)
+def test_the_exported_grid_is_the_one_that_was_trained_at(export, tmp_path, name, base, trained):
+    model = from_state(name, small(name, **base).state_dict(), **base | trained)
+    assert export(model, name=name, model_kwargs=small_args(name) | base | trained, input_size=[3, 16, 24])[0] == 0
+    assert_exported(tmp_path, model)
+    rescaled = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True, rope_coords="rescaled").eval()
+    x = torch.randn(1, 3, 16, 24)
+    torch.testing.assert_close(rescaled(x), model(x))  # the two rules agree at the training grid, and only there
+
+
+def test_rescaled_coordinates_keep_their_grid(export, tmp_path):
+    model = small(NAME, rope_coords="rescaled")
+    export(model, model_kwargs=small_args(NAME) | {"rope_coords": "rescaled"}, input_size=[3, 32, 32])
+    assert_exported(tmp_path, model)
+
+
+def test_a_run_that_took_the_string_false_for_true_still_exports(export, tmp_path):
+    model = small(NAME, abs_pos=True)
+    assert export(model, model_kwargs=small_args(NAME) | {"abs_pos": "false"})[0] == 0
+    assert_exported(tmp_path, model)
+
+
+def test_newer_runs_give_their_task_and_config_overlay(export, tmp_path):
+    overlay = {"crop_pct": 0.5, "file": "theirs.pth"}
+    export(small(NAME), task="multilabel", eval_metric=None, pretrained=True, pretrained_cfg_overlay=overlay)
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert config["problem_type"] == "multi_label_classification"
+    assert (config["pretrained_cfg"]["crop_pct"], config["pretrained_cfg"]["license"]) == (0.5, "unknown")
+
+
 def test_a_class_map_sets_the_order(export, tmp_path):
     (tmp_path / "map.txt").write_text("\n".join(reversed(CLASSES)), encoding="utf-8")
     export(small(NAME), class_map=str(tmp_path / "map.txt"))
@@ -138,6 +187,18 @@ def test_nothing_is_overwritten_unasked(export, tmp_path):
     (tmp_path / "out/notes.txt").write_text("mine")
     assert export(first, "--overwrite")[0] == 1
     assert (tmp_path / "out/notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [{"README.md": "mine"}, {"config.json": '{"model_type": "vit"}', "model.safetensors": "x"}, {"config.json": "[]"}],
+)
+def test_overwrite_spares_a_folder_that_is_no_export(export, tmp_path, files):
+    (tmp_path / "out").mkdir()
+    for name, text in files.items():
+        (tmp_path / "out" / name).write_text(text)
+    assert "something other" in export(small(NAME), "--overwrite")[2]
+    assert contents(tmp_path / "out") == {name: text.encode() for name, text in files.items()}
 
 
 def test_an_interrupted_export_leaves_the_earlier_one(export, tmp_path, monkeypatch):

@@ -1,14 +1,17 @@
-"""huggingface_hub reads its endpoint at import, so every client here is a new process."""
+"""huggingface_hub reads its endpoint at import, so a client that loads from the server is a new process."""
 
 import json
 import os
+import shlex
 import subprocess
 import threading
+from functools import partial
 
 import pytest
 import torch
 from hub_server import TOKEN, Hub
-from support import COMMAND, image_folder, python, run, save_run, small
+from huggingface_hub import HfApi
+from support import COMMAND, contents, image_folder, python, save_run, small
 from torch.testing import assert_close
 
 NAME = "vit_rope_mixed_tiny"
@@ -22,7 +25,7 @@ print(json.dumps([model(torch.ones(1, 3, 16, 20)).tolist(), model.pretrained_cfg
 @pytest.fixture
 def hub():
     with Hub() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
 
@@ -31,7 +34,7 @@ def hub():
 def env(hub, tmp_path):
     clean = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
     settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "cache"), "HF_TOKEN": TOKEN, "NO_PROXY": "127.0.0.1"}
-    return clean | settings | {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    return clean | settings | {"HF_HUB_DISABLE_XET": "1"}
 
 
 @pytest.fixture
@@ -48,7 +51,9 @@ def folder(model, tmp_path, cli):
 
 
 def test_a_pushed_run_is_private_and_loads_elsewhere(hub, env, model, tmp_path):
-    run(COMMAND, "export", tmp_path / "run", tmp_path / "out", "--push", "me/drinks", env=env)
+    command = [COMMAND, "export", tmp_path / "run", tmp_path / "out", "--push", "me/drinks"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")  # a log gets no progress bars
     assert hub.private == {"me/drinks": True}
     assert {name for _, name in hub.files} == {"config.json", "model.safetensors", "README.md"}
     assert b"hf-hub:me/drinks" in hub.files["me/drinks", "README.md"]
@@ -57,14 +62,7 @@ def test_a_pushed_run_is_private_and_loads_elsewhere(hub, env, model, tmp_path):
     assert labels == ["café", "thé"]
 
 
-def test_a_folder_pushed_later_gets_a_card_that_names_its_repository(hub, env, folder):
-    run(COMMAND, "push", folder, "me/drinks", "--public", env=env)
-    assert hub.private == {"me/drinks": False}
-    card = hub.files["me/drinks", "README.md"].decode()
-    assert "hf-hub:me/drinks" in card
-    assert "local-dir:" not in card
-
-
+@pytest.mark.ci
 def test_timms_own_push_works(hub, env, model, folder):
     push = "timm.models.push_to_hf_hub(timm.create_model(sys.argv[1], pretrained=True), 'me/own')"
     python(f"import sys, timm, timm_rope_vit; {push}", f"local-dir:{folder}", env=env)
@@ -72,16 +70,62 @@ def test_timms_own_push_works(hub, env, model, folder):
     assert_close(torch.tensor(logits), model(torch.ones(1, 3, 16, 20)))
 
 
+@pytest.fixture
+def push(hub, folder, cli, monkeypatch):
+    """Push in this process, with a client that knows only the local server."""
+
+    def run(*flags, token=TOKEN):
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr("timm_rope_vit.weights.push.get_token", lambda: token)
+        monkeypatch.setattr("timm_rope_vit.weights.push.HfApi", partial(HfApi, endpoint=hub.url, token=token))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        return cli("push", folder, "me/drinks", *flags)
+
+    return run
+
+
+def test_a_folder_pushed_later_gets_a_card_that_names_its_repository(hub, push):
+    assert push("--public")[0] == 0
+    assert hub.private == {"me/drinks": False}
+    card = hub.files["me/drinks", "README.md"].decode()
+    assert "hf-hub:me/drinks" in card
+    assert "local-dir:" not in card
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # huggingface_hub's, which only pytest shows
 @pytest.mark.parametrize("fault", ["no Hugging Face token", "may not write", "failed", "is public", "already holds"])
-def test_a_failed_push_is_one_line_and_loses_nothing(hub, env, folder, fault):
-    env["HF_TOKEN"] = {"no Hugging Face token": "", "may not write": "hf_read_only"}.get(fault, TOKEN)
+def test_a_failed_push_is_one_line_and_loses_nothing(hub, push, folder, fault):
     hub.drops_commits = fault == "failed"
     if fault in ("is public", "already holds"):
         hub.private["me/drinks"] = fault == "already holds"
         hub.files["me/drinks", "README.md"] = b"mine"
-    before = {file: file.read_bytes() for file in folder.iterdir()}, dict(hub.files)
-    result = subprocess.run([COMMAND, "push", folder, "me/drinks"], env=env, capture_output=True, text=True)
-    assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
-    assert fault in line
-    assert ({file: file.read_bytes() for file in folder.iterdir()}, hub.files) == before
+    before = contents(folder), dict(hub.files)
+    code, _, err = push(token={"no Hugging Face token": None, "may not write": "hf_read_only"}.get(fault, TOKEN))
+    (line,) = err.splitlines()
+    assert (code, fault in line) == (1, True)
+    assert (contents(folder), hub.files) == before
+
+
+def test_a_token_that_cannot_create_writes_to_a_repository_that_exists(hub, push, folder):
+    hub.may_create = False
+    assert "may not write" in push()[2]
+    hub.private["me/drinks"] = True
+    assert push()[0] == 0
+    assert hub.files["me/drinks", "model.safetensors"] == (folder / "model.safetensors").read_bytes()
+
+
+def test_a_rejected_card_gives_its_reason_and_a_retry_with_the_same_flags(hub, push):
+    hub.card_error = '"base_model" is not a valid model id'
+    _, _, err = push("--public", "--overwrite")
+    assert hub.card_error in err
+    assert shlex.split(err.split("`")[-2])[3:] == ["me/drinks", "--public", "--overwrite"]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_truncated_file_never_replaces_a_good_one(hub, push, folder, name):
+    assert push()[0] == 0
+    before = dict(hub.files)
+    (folder / name).write_bytes((folder / name).read_bytes()[:-100])
+    code, _, err = push("--overwrite")
+    assert (code, "damaged" in err, hub.files) == (1, True, before)

@@ -8,11 +8,12 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from . import attention, config, convert, export, list_models, predict, push, run, sweep
+from . import attention, config, convert, export, list_models, predict, prepare, push, run, sweep
 
 _COMMANDS = {
     "list": list_models,
     "config": config,
+    "prepare": prepare,
     "run": run,
     "export": export,
     "push": push,
@@ -41,6 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             return int(_COMMANDS[args.command].run(args))
     except (OSError, ValueError, RuntimeError) as error:
         report(error)
+        return 1
+    except MemoryError:
+        report("Out of memory. Use smaller images, sizes or batches.")
         return 1
     except KeyboardInterrupt:
         return 130

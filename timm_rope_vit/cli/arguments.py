@@ -2,7 +2,12 @@
 
 import argparse
 
-MODEL_HELP = "a registered name, an exported folder or a Hub id"
+MODEL_HELP = "a registered name, or a timm or transformers folder or Hub id"
+MAX_SIZE_PIXELS = 4096 * 4096
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="where the model runs, such as cuda (default: %(default)s)")
 
 
 def positive(text: str) -> int:
@@ -11,7 +16,16 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def fraction(text: str) -> float:
+    if not 0 < float(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a number between 0 and 1, such as 0.2, not {text!r}")
+    return float(text)
+
+
 def size(text: str) -> tuple[int, int]:
     """`224` or `HEIGHTxWIDTH`."""
     height, separator, width = text.lower().partition("x")
-    return positive(height), positive(width if separator else height)
+    sides = positive(height), positive(width if separator else height)
+    if sides[0] * sides[1] > MAX_SIZE_PIXELS:
+        raise argparse.ArgumentTypeError(f"{text} has more pixels than 4096x4096; choose a smaller size")
+    return sides

@@ -25,17 +25,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from timm_rope_vit.inference.classify import input_size
+    from timm_rope_vit.inference.classify import input_size, open_model
     from timm_rope_vit.inference.images import read_image
     from timm_rope_vit.inference.overlay import draw_attention
-    from timm_rope_vit.weights.sources import load_model
+    from timm_rope_vit.weights.staging import recover, staged
 
-    if args.out.exists() and not args.overwrite:
-        raise FileExistsError(f"{args.out} exists. Pass another --out, or --overwrite.")
-    model = load_model(args.model)
+    out = args.out if args.out.suffix or args.out.exists() else args.out.with_suffix(".png")
+    recover(out)
+    if out.exists() and not out.is_file():
+        raise FileExistsError(f"{out} is not a file. Pass --out with a file's name, such as attention.png.")
+    if out.exists() and not args.overwrite:
+        raise FileExistsError(f"{out} exists. Pass another --out, or --overwrite.")
+    model = open_model(args.model)
     image = read_image(args.image, input_size(model)[0])
     figure = draw_attention(model, image, args.blocks, args.pixel, args.size)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(args.out, dpi=100)
-    print(f"Wrote {args.out}.")
+    with staged(out) as draft:
+        figure.savefig(draft, dpi=100)
+    print(f"Wrote {out}.")
     return 0

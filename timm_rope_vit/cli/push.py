@@ -1,6 +1,7 @@
 """Upload a folder from `export` or `convert` to the Hugging Face Hub."""
 
 import argparse
+import sys
 from pathlib import Path
 
 
@@ -22,9 +23,12 @@ def run(args: argparse.Namespace) -> int:
 
 def upload(folder: Path, repo: str, args: argparse.Namespace) -> None:
     from huggingface_hub import logging
+    from huggingface_hub.utils import disable_progress_bars
 
     from timm_rope_vit.weights.push import push_folder
 
     logging.set_verbosity_error()  # it would log every retry
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     address = push_folder(folder, repo, public=args.public, overwrite=args.overwrite)
     print(f"Pushed to {address} ({'public' if args.public else 'private'}).")

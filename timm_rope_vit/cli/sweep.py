@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from .arguments import MODEL_HELP, positive, size
+from .arguments import MODEL_HELP, add_device, positive, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--crop-mode", choices=("center", "squash", "border"), help="default: each model's own")
     parser.add_argument("--limit", type=positive, help="use only this many images, evenly spread")
     parser.add_argument("--batch-size", type=positive, default=32)
-    parser.add_argument("--device", default="cpu")
+    add_device(parser)
     parser.add_argument("--out", type=Path, default=Path("sweep"), help="folder for the results (default: %(default)s)")
     parser.add_argument("--overwrite", action="store_true", help="replace earlier results")
 
@@ -29,8 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit.inference import report
     from timm_rope_vit.inference.sweep import sweep
+    from timm_rope_vit.weights.staging import recover, staged
 
-    table_file, csv_file, plot_file = files = [args.out / f"sweep.{suffix}" for suffix in ("md", "csv", "png")]
+    files = [args.out / f"sweep.{suffix}" for suffix in ("md", "csv", "png")]
+    unfinished = args.out / "sweep.unfinished.csv"
+    recover(files[0])
+    recover(unfinished)
     if not args.overwrite and any(file.exists() for file in files):
         raise FileExistsError(f"{args.out} already holds a sweep. Pass another --out, or --overwrite.")
     figure = report.new_figure(9, 4.5)
@@ -39,13 +43,21 @@ def run(args: argparse.Namespace) -> int:
         list(dict.fromkeys(a)) for a in (args.models, args.sizes, args.coords, args.windows)
     )
     options = {name: getattr(args, name) for name in ("limit", "crop_mode", "batch_size", "device")}
-    results = sweep(models, args.data, sizes, coords=coords, windows=windows, **options)
 
-    table = report.markdown_table(results)
-    print(table)
-    table_file.write_text(table, encoding="utf-8")
-    report.write_csv(results, csv_file)
-    report.draw(results, figure)
-    figure.savefig(plot_file, dpi=120)
-    print(f"Wrote {table_file}, {csv_file} and {plot_file}.")
+    results = []
+    try:
+        for result in sweep(models, args.data, sizes, coords=coords, windows=windows, **options):
+            results.append(result)
+            with staged(unfinished) as draft:  # whatever stops the sweep, even a kill, these rows are kept
+                report.write_csv(results, draft)
+    except BaseException:
+        if unfinished.exists() and results:
+            print(f"The sweep stopped early; what it finished is in {unfinished}.")
+        raise
+    finally:
+        if results:
+            print(report.markdown_table(results))
+    report.write_report(results, figure, *files)
+    unfinished.unlink()
+    print(f"Wrote {files[0]}, {files[1]} and {files[2]}.")
     return 0

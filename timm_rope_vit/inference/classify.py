@@ -1,14 +1,40 @@
-"""A model's own preprocessing and class names, and its top classes for an image."""
+"""From an image file to named outputs, with a model's own preprocessing. Every command that scores takes this path."""
 
-from collections.abc import Callable
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, TypeVar
 
 import torch
 from PIL import Image
 from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset, resolve_input_data_config
 from torch import Tensor, nn
 
+from ..weights.sources import load_model
+from ..weights.staging import recover
+from ..weights.tasks import task_of
+from .images import MAX_PIXELS, UnreadableImageError, read_image
+
 MAX_NATIVE_PIXELS = 2048 * 2048  # a ViT's time grows with the square of this
+MAX_BATCH_PIXELS = 4096 * 4096
+
+Target = TypeVar("Target")
+ImageFile = str | Path | IO[bytes]
+
+
+def open_model(source: str, **model_args: Any) -> nn.Module:
+    """`load_model`, after restoring a folder whose replacement was killed."""
+    if not Path(source).exists():
+        recover(Path(source))
+    return load_model(source, **model_args)
+
+
+def usable_device(name: str) -> torch.device:
+    try:
+        return torch.zeros((), device=name).device
+    except (AssertionError, ImportError, RuntimeError) as error:  # which one depends on the device
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise ValueError(f"--device {name} cannot be used here ({reason}). Try --device cpu.") from error
 
 
 def input_size(model: nn.Module) -> tuple[int, int, int]:
@@ -25,16 +51,61 @@ def eval_transform(
     if size is not None:
         config["input_size"] = (config["input_size"][0], *size)
     transform: Callable[[Image.Image], Tensor] = create_transform(**config)
-    return transform
+    _, height, width = config["input_size"]
+
+    def bounded(image: Image.Image) -> Tensor:
+        # A centre crop first enlarges the whole image until it covers the size.
+        zoom = max(height / image.height, width / image.width) / config["crop_pct"]
+        if config["crop_mode"] == "center" and zoom**2 * image.height * image.width > MAX_PIXELS:
+            raise ValueError(f"too long and thin to enlarge to {height} x {width}. Crop it first.")
+        return transform(image)
+
+    return bounded
 
 
-def prepare(model: nn.Module, image: Image.Image, native: bool) -> Tensor:
-    """A batch of one image: resized and cropped as in training, or with `native` only normalised."""
-    if not native:
-        return eval_transform(model)(image)[None]
-    if image.width * image.height > MAX_NATIVE_PIXELS:
-        raise ValueError(f"--native takes at most {MAX_NATIVE_PIXELS:,} pixels. Scale the image down, or leave it out.")
-    return eval_transform(model, (image.height, image.width), crop_pct=1.0, crop_mode="squash")(image)[None]
+def preprocess(model: nn.Module, file: ImageFile, transform: Callable[[Image.Image], Tensor] | None) -> Tensor:
+    """An image as the model takes it. With no `transform` it keeps its shape, and is only normalised."""
+    image = read_image(file, input_size(model)[0])
+    if transform is None:
+        if image.width * image.height > MAX_NATIVE_PIXELS:
+            reason = f"--native takes at most {MAX_NATIVE_PIXELS:,} pixels. Scale the image down, or leave it out."
+            raise UnreadableImageError(file, reason)
+        transform = eval_transform(model, (image.height, image.width), crop_pct=1.0, crop_mode="squash")
+    try:
+        return transform(image)
+    except ValueError as error:
+        raise UnreadableImageError(file, str(error)) from error
+
+
+@torch.inference_mode()
+def run_model(model: nn.Module, images: list[Tensor]) -> Tensor:
+    """(images, outputs), in float32 on the CPU."""
+    outputs: Tensor = model(torch.stack(images).to(next(model.parameters()).device))
+    return outputs.float().cpu()
+
+
+def run_on_files(
+    model: nn.Module,
+    samples: Iterable[tuple[ImageFile, Target]],
+    transform: Callable[[Image.Image], Tensor],
+    batch_size: int = 32,
+) -> Iterator[tuple[Tensor, Target]]:
+    """The outputs for each image that can be read, with its target. One warning counts the others."""
+    images, targets, failures = [], [], []
+    for file, target in samples:
+        try:
+            images.append(preprocess(model, file, transform))
+        except UnreadableImageError as error:
+            failures.append(str(error) if isinstance(file, str | Path) else error.reason)
+            continue
+        targets.append(target)
+        if len(images) == batch_size or (len(images) + 1) * images[0][0].numel() > MAX_BATCH_PIXELS:
+            yield from zip(run_model(model, images), targets, strict=True)
+            images, targets = [], []
+    if images:
+        yield from zip(run_model(model, images), targets, strict=True)
+    if failures:
+        warnings.warn(f"The score leaves out {len(failures)} of the images. The first: {failures[0]}", stacklevel=2)
 
 
 def class_names(model: Any, descriptive: bool = False) -> list[str] | None:
@@ -53,9 +124,15 @@ def class_names(model: Any, descriptive: bool = False) -> list[str] | None:
     return [descriptions.get(name, name) for name in names] if descriptive else list(names)
 
 
-@torch.inference_mode()
-def top_classes(model: nn.Module, batch: Tensor, count: int) -> list[tuple[int, float]]:
-    """(class index, probability) for a batch of one image, most likely first."""
-    probabilities = model(batch)[0].float().softmax(dim=0)
-    top = probabilities.topk(min(count, len(probabilities)))
-    return list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+def interpret(model: nn.Module, outputs: Tensor, names: list[str] | None, top: int) -> list[dict[str, Any]]:
+    """One image's `top` labels with their probabilities, most likely first; or all of a regressor's values."""
+    task = task_of(model)
+    if task == "regression":
+        key, numbers, indices = "value", outputs, torch.arange(len(outputs))
+    else:
+        probabilities = outputs.sigmoid() if task == "multilabel" else outputs.softmax(dim=0)
+        key, (numbers, indices) = "probability", probabilities.topk(min(top, len(outputs)))
+    return [
+        {"label": names[index] if names else str(index), "index": index, key: number}
+        for index, number in zip(indices.tolist(), numbers.tolist(), strict=True)
+    ]

@@ -51,7 +51,7 @@ def draw_attention(
         panel.imshow(image.convert("L"), cmap="gray", extent=extent)
         # A few patches often hoard the weight, and would leave the rest black.
         ceiling = float(heat[heat > 0].quantile(0.98))
-        panel.imshow(heat, cmap="inferno", alpha=0.75, vmin=0, vmax=ceiling, extent=covered)
+        panel.imshow(heat.numpy(), cmap="inferno", alpha=0.75, vmin=0, vmax=ceiling, extent=covered)
         panel.set(title=name, xlim=extent[:2], ylim=extent[2:])
     for panel in panels[: len(maps) + 1]:
         panel.set_aspect(image.height / image.width * size[1] / size[0])

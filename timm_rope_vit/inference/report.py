@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..weights.card import as_text
+from ..weights.staging import staged
 from .sweep import Result
 
 if TYPE_CHECKING:
@@ -21,10 +22,20 @@ def new_figure(width: float, height: float) -> "Figure":
     return Figure(figsize=(width, height), layout="constrained")
 
 
+def write_report(results: Sequence[Result], figure: "Figure", table: Path, sheet: Path, plot: Path) -> None:
+    """Replace the three files together. They share a folder."""
+    draw(results, figure)
+    with staged(table, sheet, plot) as draft:
+        draft.write_text(markdown_table(results), encoding="utf-8")
+        write_csv(results, draft.with_name(sheet.name))
+        figure.savefig(draft.with_name(plot.name), dpi=120)
+
+
 def markdown_table(results: Sequence[Result]) -> str:
     curves, sizes = _curves(results), _sizes(results)
     rows = [["Top-1 (%)", *sizes], ["---", *["---:"] * len(sizes)]]
     rows += [[as_text(label), *(f"{top1:.1f}" for top1 in curve)] for label, curve in curves.items()]
+    rows[-1] += [""] * (len(rows[0]) - len(rows[-1]))  # a sweep that stopped early
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

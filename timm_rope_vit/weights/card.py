@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCardData
 
 from ..models.backbone import Backbone
+from .tasks import task_of
 
 # The Hub rejects a licence outside its list unless it is declared as "other".
 _HUB_LICENSES = re.compile(
@@ -15,6 +16,11 @@ _HUB_LICENSES = re.compile(
     r"|apple-a(scl|mlr)|gemma|openrail|unlicense|unknown"
 )
 _METRIC_TYPES = {"top1": "accuracy", "top5": "top5_accuracy"}
+_OUTPUTS = {
+    "classification": "one logit per class, for a softmax",
+    "multilabel": "one logit per label, for a sigmoid",
+    "regression": "values",
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Score:
     metric: str
     value: float
     dataset: str
+    check: str  # a sentence on how, or whether, the saved model was scored again
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class Provenance:
 
     summary: str  # Markdown
     base_model: str | None = None
-    score: Score | None = None
+    score: Score | None = None  # only ever from held-out images
 
 
 def model_card(model: Backbone, provenance: Provenance, title: str) -> str:
@@ -43,11 +50,14 @@ def model_card(model: Backbone, provenance: Provenance, title: str) -> str:
         "Input (channels, height, width)": " x ".join(map(str, cfg["input_size"])),
         "Mean": ", ".join(f"{value:g}" for value in cfg["mean"]),
         "Standard deviation": ", ".join(f"{value:g}" for value in cfg["std"]),
+        "Outputs": _OUTPUTS[task_of(model)] if model.num_classes else "features",
         "Base model": provenance.base_model,
         "Licence": cfg.get("license"),
     }
     if score := provenance.score:
-        facts[f"Score ({score.metric})"] = f"{score.value:.2f} on {score.dataset}"
+        facts[f"Score ({score.metric})"] = (
+            f"{score.value:.2f} on the validation images of {score.dataset}. {score.check}"
+        )
     usage = (
         "import timm\nimport timm_rope_vit  # registers the architecture\n\n"
         f"model = timm.create_model({source!r}, pretrained=True).eval()\n"

@@ -21,13 +21,29 @@ class Checkpoint:
     score: float | None  # the value of `metric`; recovery checkpoints have none
 
     @property
-    def metric(self) -> str:
-        return str(self.args.eval_metric) if self.args.val_split else "training loss"
+    def task(self) -> str:
+        return "multilabel" if getattr(self.args, "task", None) == "multilabel" else "classification"
 
-    def locate(self, path: str) -> Path | None:
-        """Find a path among the arguments. A relative one began where train.py ran: here, or above the run."""
-        roots = (*self.file.resolve().parents, Path.cwd())
-        return next((root / path for root in roots if (root / path).exists()), None)
+    @property
+    def metric(self) -> str:
+        if not self.args.val_split:
+            return "training loss"
+        return self.args.eval_metric or ("map" if self.task == "multilabel" else "top1")  # None is the task's default
+
+    def locate(self, path: str, holding: str = "") -> Path | None:
+        """Find a path among the arguments, preferring a place that holds the entry `holding`.
+
+        A relative one began where train.py ran. A relative --output shows where that was; else it is here,
+        or above the run.
+        """
+        run = self.file.resolve().parent
+        output = Path(
+            getattr(self.args, "output", "") or "output/train", getattr(self.args, "experiment", "") or run.name
+        )
+        shows_origin = not output.is_absolute() and run.parts[-len(output.parts) :] == output.parts
+        roots = [run.parents[len(output.parts) - 1]] if shows_origin and output.parts else []
+        places = [root / path for root in (*roots, Path.cwd(), *run.parents) if (root / path).exists()]
+        return next((place for place in places if (place / holding).exists()), places[0] if places else None)
 
 
 def best_checkpoint(run: Path) -> Checkpoint:

@@ -1,112 +1,98 @@
-"""Turn a run of timm's train.py into a Hub folder."""
+"""Save a model that someone trained as a Hub folder, with what its users need to know."""
 
-import warnings
+import copy
+from collections.abc import Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import timm
 from timm.data import resolve_input_data_config
-from torch import Tensor
+from torch import nn
 
-from ..layers.checks import saved_size
+from ..layers.checks import check_choice
 from ..models.backbone import Backbone
-from ..models.loading import check_keys
-from .card import Provenance, Score
-from .checkpoints import Checkpoint, best_checkpoint
-from .folder import check_destination, write_folder
-from .labels import read_labels, run_labels, unused_label
+from .card import Provenance
+from .folder import check_destination, model_arguments, write_folder
+from .labels import names_in_order
+from .tasks import record_task, task_of
 
+_DATA_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
 # What a model inherits from its entrypoint's or its base's config, but is untrue of the fine-tuned weights.
-_STALE = ("tag", "label_names", "label_descriptions", "test_input_size", "test_crop_pct", "description", "notes")
+_STALE = ("tag", "test_input_size", "test_crop_pct", "description")
 
 
-def export_run(
-    run: Path,
-    out: Path,
+def export(
+    model: nn.Module,
+    folder: str | PathLike[str],
     *,
-    data: Path | None = None,
-    labels: Path | None = None,
+    labels: Sequence[str] | Mapping[str, int] | None = None,
+    task: str | None = None,
+    data_config: Mapping[str, Any] | None = None,
     license: str | None = None,
     overwrite: bool = False,
-) -> Checkpoint:
-    """Write the run's best weights to `out`, and return the checkpoint that they came from."""
-    check_destination(out, overwrite)
-    checkpoint = best_checkpoint(run)
-    args = checkpoint.args
-    model = _rebuild(checkpoint)
-    cfg: Any = model.pretrained_cfg
-    names = read_labels(labels) if labels else run_labels(checkpoint, data)
-    names = _fit_labels(names, model.num_classes, head_was_inherited=model.num_classes == cfg["num_classes"])
+) -> None:
+    """Write the weights, config and card that `timm.create_model("local-dir:FOLDER")` and the commands take.
 
-    from_published = args.pretrained and not args.pretrained_path and not args.initial_checkpoint
-    from_scratch = not args.pretrained and not args.initial_checkpoint
-    inherited = cfg.get("license") if from_published else None if from_scratch else "unknown"
-    provenance = Provenance(
-        summary=f"Trained with timm's train.py; these are the {'EMA ' * checkpoint.is_ema}weights "
-        f"after epoch {checkpoint.epochs}.",
-        base_model=cfg.get("hf_hub_id") if from_published else None,
-        score=None
-        if checkpoint.score is None
-        else Score(checkpoint.metric, checkpoint.score, args.dataset or Path(args.data_dir or "data").name),
-    )
+    The folder is loaded again and compared with the model before it appears. The model is left as it was.
 
+    Args:
+        model: One of our models, on any device. It may be compiled, or wrapped by DDP or an EMA.
+        folder: A new or empty folder.
+        labels: One name per output, or a data set's `class_to_idx`. None keeps the model's, if its head is unchanged.
+        task: `"classification"`, `"multilabel"` or `"regression"`. None keeps the model's, likewise.
+        data_config: How validation images were prepared, where that differs from the model's config: any of
+            timm's `input_size` (channels, height, width), `mean`, `std`, `interpolation`, `crop_pct` and `crop_mode`.
+        license: The licence to declare. None keeps the one in the model's config.
+        overwrite: Replace an earlier export.
+    """
+    check_destination(Path(folder), overwrite)
+    data_config = dict(data_config or {})
+    if unknown := [key for key in data_config if key not in _DATA_KEYS]:
+        raise ValueError(f"data_config takes {', '.join(_DATA_KEYS)}, not {', '.join(unknown)}.")
+    check_choice("crop_mode", data_config.get("crop_mode", "center"), ("center", "squash", "border"))
+    trained: Any = copy.deepcopy(_unwrap(model)).cpu().float().eval()
+    cfg = trained.pretrained_cfg
+    if trained.num_classes != cfg["num_classes"]:
+        for key in ("label_names", "label_descriptions", "notes"):
+            cfg.pop(key, None)
+    if labels is not None:
+        cfg.update(label_names=_as_names(labels, trained.num_classes), label_descriptions=None)
+    cfg["license"] = license or cfg.get("license")
+    record_training(trained, task or task_of(trained), data_config)
+    write_folder(trained, Path(folder), Provenance("Saved with `timm_rope_vit.export`."), overwrite=overwrite)
+
+
+def record_training(model: Any, task: str, data_config: dict[str, Any]) -> None:
+    """Make the config and the training grid describe this training, not the weights that it began from."""
+    cfg = model.pretrained_cfg
     for key in _STALE:
         cfg.pop(key, None)
-    cfg.update(resolve_input_data_config(model, vars(args) | {"in_chans": model.in_chans}))
-    cfg["crop_mode"] = getattr(args, "crop_mode", None) or "center"  # what train.py validated with
-    cfg.update(label_names=names, num_classes=model.num_classes, license=license or inherited)
-    if args.input_img_mode not in (None, "RGB", "L"):
-        warnings.warn(
-            f"timm's config cannot record images in mode {args.input_img_mode}; tell its users.", stacklevel=2
-        )
-    write_folder(model, out, provenance, overwrite=overwrite)
-    return checkpoint
+    cfg.update(resolve_input_data_config(model, data_config), num_classes=model.num_classes)
+    record_task(cfg, task)
+    # Index coordinates ignore the grid, so it still is the base's. It matters once someone asks for rescaled ones.
+    if model_arguments(model)["rope_coords"] == "index":
+        state = model.state_dict()
+        patches = model.patch_embed.dynamic_feat_size(tuple(cfg["input_size"][1:]))
+        for key in [key for key in state if key.endswith(".rope.train_grid")]:
+            state[key] = state.get(key.removesuffix("rope.train_grid") + "window", state[key].new_tensor(patches))
+        model.load_state_dict(state)
 
 
-def _rebuild(checkpoint: Checkpoint) -> Backbone:
-    args, weights = checkpoint.args, checkpoint.weights
-    name = args.model
-    if name.startswith("local-dir:"):
-        base = checkpoint.locate(name.removeprefix("local-dir:"))
-        if base is None:
-            raise FileNotFoundError(f"The run began from {name}, whose config.json is needed. Put the folder back.")
-        name = f"local-dir:{base}"
-    if "patch_embed.proj.weight" not in weights:
-        raise ValueError(f"{args.model} is not one of this package's models; export it with timm's save_for_hf.")
-    model_args: dict[str, Any] = {
-        "num_classes": args.num_classes,
-        "global_pool": args.gp,
-        "in_chans": weights["patch_embed.proj.weight"].shape[1],
-        **args.model_kwargs,
-    }
-    model: Any = timm.create_model(name, **model_args)
-    if not isinstance(model, Backbone):
-        raise ValueError(f"{args.model} is not one of this package's models; export it with timm's save_for_hf.")
-
-    # Some versions of train.py size the model by --img-size. Loading at another size would resample.
-    grid = _stored_grid(weights)
-    if grid not in (None, model.patch_embed.grid_size):
-        model_args["img_size"] = [side * patch for side, patch in zip(grid, model.patch_embed.patch_size, strict=True)]
-        model = timm.create_model(name, **model_args)
-    check_keys(weights, model.state_dict())
-    model.load_state_dict(weights)
-    return model.eval()
+def _unwrap(model: nn.Module) -> Backbone:
+    while not isinstance(model, Backbone):
+        children = dict(model.named_children())
+        inner = children.get("module", children.get("_orig_mod"))
+        if inner is None:
+            raise ValueError(f"export takes a timm_rope_vit model; convert this {type(model).__name__} first.")
+        model = inner
+    return model
 
 
-def _stored_grid(weights: dict[str, Tensor]) -> Any:
-    if "pos_embed_grid" in weights:
-        return saved_size(weights["pos_embed_grid"])
-    table = weights.get("blocks.0.attn.rel_bias.table")
-    return None if table is None else ((table.shape[1] + 1) // 2, (table.shape[2] + 1) // 2)
-
-
-def _fit_labels(names: list[str], outputs: int, head_was_inherited: bool) -> list[str]:
-    if len(names) < outputs and head_was_inherited:  # train.py keeps a 1000-way head without --num-classes
-        warnings.warn(f"The model has {outputs} outputs for {len(names)} classes; the rest are unused.", stacklevel=3)
-        return names + [unused_label(index) for index in range(len(names), outputs)]
-    if len(names) != outputs:
-        raise ValueError(
-            f"Found {len(names)} class names for a model with {outputs} outputs; has the data set changed? "
-            "Pass --labels with a text file of one name per output."
-        )
-    return names
+def _as_names(labels: Any, outputs: int) -> list[str]:
+    if isinstance(labels, Mapping) and all(isinstance(index, int) for index in labels.values()):
+        labels = names_in_order(labels)
+    if isinstance(labels, str | set | frozenset | Mapping | PathLike):
+        raise ValueError("labels must be a list of names in output order, or a dict from name to output.")
+    if len(labels) != outputs:
+        raise ValueError(f"There are {len(labels)} labels for a model with {outputs} outputs; give one per output.")
+    return [str(label) for label in labels]

@@ -1,56 +1,61 @@
-"""Write a Hub folder whole or not at all."""
+"""Write a Hub folder, and check that it gives the model back."""
 
 import inspect
 import json
 import shutil
-import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
 
 from .._timm_private import get_model_args, save_for_hf
 from ..models.backbone import Backbone
 from ..models.entrypoints import ENTRYPOINTS
 from .card import Provenance, model_card
+from .staging import recover, staged
+from .tasks import PROBLEM_TYPES, task_of
 
 FILES = ("config.json", "model.safetensors", "README.md")
 
 
 def check_destination(out: Path, overwrite: bool) -> None:
     """Refuse a place where writing would destroy anything but, if asked, an earlier export."""
-    if not out.exists():
+    recover(out)
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    if not out.is_dir() or any(file.name not in FILES for file in out.iterdir()):
+    if not _is_export(out):
         raise FileExistsError(f"{out} holds something other than an exported model. Choose a new folder.")
-    if any(out.iterdir()) and not overwrite:
+    if not overwrite:
         raise FileExistsError(f"{out} already holds a model. Choose a new folder, or pass --overwrite.")
 
 
-def write_folder(model: Backbone, out: Path, provenance: Provenance, *, overwrite: bool = False) -> None:
-    """Save beside `out`, check that the copy computes the same, and only then move it into place."""
+def write_folder(
+    model: Backbone,
+    out: Path,
+    provenance: Provenance | Callable[[nn.Module], Provenance],
+    *,
+    rates: dict[str, float] | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Save beside `out`, check that the copy computes the same, and only then move it into place.
+
+    A callable `provenance` is given the copy as loaded from disk, and may raise to reject it. `rates` are dropout
+    rates for whoever trains the model further; timm saves none unasked.
+    """
     check_destination(out, overwrite)
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    cfg: Any = model.pretrained_cfg
-    labels = {key: cfg[key] for key in ("label_names", "label_descriptions") if cfg.get(key)}
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
-        draft, previous = Path(scratch, "draft"), Path(scratch, "previous")
-        save_for_hf(model, str(draft), labels, model_arguments(model), safe_serialization=True)
-        config = json.loads((draft / "config.json").read_bytes())
-        del config["model_args"]["num_classes"]  # it also stands at the top, and transformers fails on the second
-        (draft / "config.json").write_text(json.dumps(config, indent=2))
-        (draft / "README.md").write_text(model_card(model, provenance, out.name), encoding="utf-8")
-        shutil.copymode(draft / "config.json", draft / "model.safetensors")  # safetensors ignores the umask
-        _verify(model, draft)
-        try:
-            if out.exists():
-                out.rename(previous)
-            draft.rename(out)
-        finally:
-            if previous.exists() and not out.exists():
-                previous.rename(out)
+    with staged(out) as draft:
+        _save(model, draft, rates or {})
+        copy: Any = timm.create_model(f"local-dir:{draft}", pretrained=True).eval()
+        size = copy.pretrained_cfg["input_size"]
+        if not torch.allclose(probe(model, size), probe(copy, size), rtol=1e-5, atol=1e-5):
+            raise RuntimeError("The saved copy computes other outputs than the model, so nothing was written.")
+        card = model_card(model, provenance(copy) if callable(provenance) else provenance, draft.name)
+        (draft / "README.md").write_text(card, encoding="utf-8")
+        check_destination(out, overwrite)  # a long check leaves time for files to arrive
 
 
 def model_arguments(model: Backbone) -> dict[str, Any]:
@@ -62,12 +67,34 @@ def model_arguments(model: Backbone) -> dict[str, Any]:
     return {k: v for k, v in arguments.items() if k in defaults and v is not None and not k.endswith("_rate")}
 
 
-def _verify(model: Backbone, folder: Path) -> None:
-    reloaded: Any = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-    images = torch.randn(1, *reloaded.pretrained_cfg["input_size"], generator=torch.Generator().manual_seed(0))
-    with torch.no_grad():
-        expected, actual = model(images), reloaded(images)
-    if not expected.isfinite().all():
+@torch.no_grad()
+def probe(model: nn.Module, input_size: tuple[int, int, int]) -> Tensor:
+    """The outputs for a fixed random image, which must be finite."""
+    outputs: Tensor = model(torch.randn(1, *input_size, generator=torch.Generator().manual_seed(0)))
+    if not outputs.isfinite().all():
         raise ValueError("The model's outputs are not finite, so nothing was written. Did training diverge?")
-    if not torch.allclose(actual, expected, rtol=1e-5, atol=1e-5):
-        raise RuntimeError("The saved copy computes other outputs than the model, so nothing was written.")
+    return outputs
+
+
+def _is_export(folder: Path) -> bool:
+    """Other people's folders use the same three file names, so the config must name one of our models."""
+    try:
+        architecture = json.loads((folder / "config.json").read_bytes())["architecture"]
+        return architecture in ENTRYPOINTS and {file.name for file in folder.iterdir()} <= {*FILES, ".DS_Store"}
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _save(model: Backbone, folder: Path, rates: dict[str, float]) -> None:
+    cfg: Any = model.pretrained_cfg
+    extras = {key: cfg[key] for key in ("label_names", "label_descriptions") if cfg.get(key)}
+    if model.num_classes and (task := task_of(model)) != "classification":
+        extras["problem_type"] = PROBLEM_TYPES[task]  # for transformers' pipeline
+    try:
+        save_for_hf(model, str(folder), extras, model_arguments(model) | rates, safe_serialization=True)
+    except SafetensorError as error:  # how safetensors reports a full disk
+        raise OSError(f"The weights could not be saved, so nothing was written ({error}).") from error
+    config = json.loads((folder / "config.json").read_bytes())
+    del config["model_args"]["num_classes"]  # it also stands at the top, and transformers fails on the second
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors ignores the umask

@@ -1,46 +1,49 @@
-"""Recover a run's class names, which train.py does not save, in the order of the model's outputs."""
+"""Class names in the order of a model's outputs, from a file or from a class map."""
 
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
-from timm.data import create_dataset
-from timm.data.readers.class_map import load_class_map
-
-from .checkpoints import Checkpoint
-
-_REMEDY = "Pass --data with the data set's folder, or --labels with a text file of one name per line."
+SEPARATOR = ", "  # between the names of one class, as in ImageNet's "tench, Tinca tinca"
 
 
-def read_labels(file: Path) -> list[str]:
-    """One name per line, as in timm's class maps."""
+def read_labels(file: Path, outputs: int) -> list[str]:
+    """One name per line. As in timm's class maps a blank line takes an output, unless the names alone fill them."""
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        lines = [line.strip() for line in file.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")]
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8, with one class name per line.") from error
-    return [name for line in text.split("\n") if (name := line.strip())]
+    names = [line for line in lines if line]
+    if len(names) in (0, outputs):
+        return names
+    while len(lines) > outputs and not lines[-1]:
+        lines.pop()
+    return [line or unused_label(index) for index, line in enumerate(lines)]
 
 
-def run_labels(checkpoint: Checkpoint, data: Path | None) -> list[str]:
-    """Ask timm for the same class order that training had."""
-    args = checkpoint.args
-    root = data or checkpoint.locate(args.data_dir or ".")
-    if args.class_map:
-        file = checkpoint.locate(args.class_map) or (root and root / args.class_map)
-        if not file or not file.is_file():
-            raise FileNotFoundError(f"The run's class map {args.class_map} is gone. {_REMEDY}")
-        index_of = load_class_map(str(file))  # a pickled map is read with no globals allowed
-    else:
-        if root is None or not root.exists():
-            raise FileNotFoundError(f"The class names come from {data or args.data_dir}, which is gone. {_REMEDY}")
-        dataset = create_dataset(args.dataset, root=str(root), split=args.train_split)
-        index_of = getattr(getattr(dataset, "reader", dataset), "class_to_idx", None)
-    if not index_of:
-        raise ValueError(f"The run's data set does not name its classes. {_REMEDY}")
-
-    merged: dict[int, list[str]] = {}  # a class map may send several folders to one class
-    for name, index in index_of.items():
+def names_in_order(class_map: Mapping[str, int]) -> list[str]:
+    """One name per index. Folders that the map sends to one class share its name."""
+    merged: dict[int, list[str]] = {}
+    for name, index in class_map.items():
         if name := str(name).removeprefix("\ufeff"):
             merged.setdefault(index, []).append(name)
-    return [", ".join(merged.get(index, [unused_label(index)])) for index in range(max(merged, default=-1) + 1)]
+    count = max(class_map.values(), default=-1) + 1
+    return [SEPARATOR.join(merged.get(index, [unused_label(index)])) for index in range(count)]
+
+
+def fit_labels(names: list[str], outputs: int, may_have_spare_outputs: bool) -> list[str]:
+    """Exactly one name per output."""
+    if 0 < len(names) < outputs and may_have_spare_outputs:
+        warnings.warn(f"The model has {outputs} outputs for {len(names)} classes; the rest are unused.", stacklevel=2)
+        return names + [unused_label(index) for index in range(len(names), outputs)]
+    if names[outputs:] == [unused_label(index) for index in range(outputs, len(names))]:
+        names = names[:outputs]  # blank lines at the end of a class map
+    if len(names) != outputs:
+        raise ValueError(
+            f"Found {len(names)} class names for a model with {outputs} outputs; has the data set changed? "
+            "Pass --labels with a text file of one name per output."
+        )
+    return names
 
 
 def unused_label(index: int) -> str:

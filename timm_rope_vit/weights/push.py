@@ -3,21 +3,24 @@
 import shlex
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
 from .card import addressed_to
-from .folder import FILES
+from .folder import FILES, probe
+from .sources import load_model
+from .staging import recover
 
 
 def push_folder(folder: Path, repo_id: str, *, public: bool = False, overwrite: bool = False) -> str:
     """Upload the weights, config and card in one commit, and return the model's address."""
     validate_repo_id(repo_id)
-    if missing := [name for name in FILES if not (folder / name).is_file()]:
-        raise FileNotFoundError(f"{folder} lacks {', '.join(missing)}. Push a folder from `export` or `convert`.")
-    retry = f"The folder is intact; retry with `timm-rope-vit push {shlex.quote(str(folder))} {repo_id}`."
+    _check_folder(folder)
+    command = ["timm-rope-vit", "push", str(folder), repo_id, *["--public"] * public, *["--overwrite"] * overwrite]
+    retry = f"The folder is intact; retry with `{shlex.join(command)}`."
     if get_token() is None:
         raise PermissionError(f"There is no Hugging Face token; run `hf auth login` or set HF_TOKEN. {retry}")
     api = HfApi(library_name="timm-rope-vit")
@@ -31,18 +34,23 @@ def push_folder(folder: Path, repo_id: str, *, public: bool = False, overwrite: 
     except Exception as error:  # huggingface_hub passes on its HTTP client's errors, or wraps them
         if _status(error) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             raise PermissionError(f"Your token may not write to {repo_id}; use one that may. {retry}") from error
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__  # later lines hold the Hub's reasons
         raise ConnectionError(f"The upload to {repo_id} failed ({reason}). {retry}") from error
     return f"{api.endpoint}/{repo_id}"
 
 
+def _check_folder(folder: Path) -> None:
+    """Load and run what would be uploaded, so that a damaged copy never replaces a good one."""
+    recover(folder)
+    if missing := [name for name in FILES if not (folder / name).is_file()]:
+        raise FileNotFoundError(f"{folder} lacks {', '.join(missing)}. Push a folder from `export` or `convert`.")
+    model: Any = load_model(str(folder))
+    probe(model, model.pretrained_cfg["input_size"])
+
+
 def _claim(api: HfApi, repo_id: str, public: bool, overwrite: bool) -> str:
-    """Create the repository, or make sure that the existing one is as the user expects."""
-    try:
-        return api.create_repo(repo_id, private=not public).repo_id
-    except HfHubHTTPError as error:
-        if _status(error) != HTTPStatus.CONFLICT:
-            raise
+    """Create the repository unless it exists, and make sure that it is as the user expects."""
+    repo_id = api.create_repo(repo_id, private=not public, exist_ok=True).repo_id  # serves a token that cannot create
     info = api.model_info(repo_id)
     if not info.private and not public:
         raise FileExistsError(f"{repo_id} exists and is public. Pass --public to publish there, or use a new name.")

@@ -1,0 +1,116 @@
+"""Whatever stops a command, the earlier result stays whole, and the next run leaves no scratch."""
+
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support import contents, fit_run, photos
+
+from timm_rope_vit.weights.staging import recover, staged
+
+resource = pytest.importorskip("resource")
+
+COMMANDS = {
+    "prepare": ["prepare", "photos", "results/data"],
+    "export": ["export", "run.pth.tar", "results/model"],
+    "convert": ["convert", "model", "results/model"],
+    "sweep": ["sweep", "model", "--data", "photos", "--sizes", 16, "--out", "results"],
+    "attention": ["attention", "model", "photos/bars/0.jpg", "--out", "results/map.png"],
+}
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    fit_run(tmp_path / "run.pth.tar", photos(tmp_path / "photos", "rotated"), metric=None)
+    assert cli("export", "run.pth.tar", "model")[0] == 0
+    return tmp_path
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_full_disk_is_one_line_and_keeps_the_earlier_result(workplace, cli, capsys, command):
+    assert cli(*COMMANDS[command])[0] == 0
+    before = contents(workplace / "results")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (150, limits[1]))  # Python turns the signal into an OSError
+    try:
+        code, _, err = cli(*COMMANDS[command], "--overwrite")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (code, len(err.splitlines())) == (1, 1), err
+    after = contents(workplace / "results")
+    after.pop("sweep.unfinished.csv", None)
+    assert after == before
+
+
+def states_of_a_write(folder, monkeypatch, write):
+    """Copies of `folder` as a kill would leave it, before each rename or removal that `write` makes."""
+    copies = (folder.with_name(f"killed {count}") for count in itertools.count())
+    states = []
+
+    def copying_first(operation):
+        def run(*arguments, **options):
+            states.append(shutil.copytree(folder, next(copies)))
+            return operation(*arguments, **options)
+
+        return run
+
+    with monkeypatch.context() as patch:
+        for owner, name in ((Path, "rename"), (os, "unlink"), (os, "rmdir")):
+            patch.setattr(owner, name, copying_first(getattr(owner, name)))
+        write()
+    return states
+
+
+@pytest.mark.parametrize("files", [["model/a", "model/b"], ["a", "b", "c"]], ids=["folder", "files"])
+def test_a_kill_at_any_step_is_recovered_to_one_whole_result(tmp_path, monkeypatch, files):
+    targets = [tmp_path / "out" / name for name in dict.fromkeys(file.split("/")[0] for file in files)]
+
+    def write(text):
+        with staged(*targets) as draft:
+            for file in files:
+                (draft.parent / file).parent.mkdir(exist_ok=True)
+                (draft.parent / file).write_bytes(text)
+
+    write(b"old")
+    outcomes = []
+    for state in states_of_a_write(tmp_path / "out", monkeypatch, lambda: write(b"new")):
+        recover(state / targets[0].name)
+        assert sorted(path.name for path in state.iterdir()) == [target.name for target in targets]
+        assert sorted(contents(state)) == files
+        (outcome,) = set(contents(state).values())
+        outcomes.append(outcome)
+    renames = 2 * len(targets)
+    assert outcomes == [b"old"] * renames + [b"new"] * (len(outcomes) - renames)
+
+
+@pytest.mark.parametrize("command", ["predict", "export"])
+def test_the_next_command_brings_back_a_model_that_a_kill_hid(workplace, cli, monkeypatch, command):
+    cli(*COMMANDS["export"])
+    before = contents(workplace / "results")
+    states = states_of_a_write(workplace / "results", monkeypatch, lambda: cli(*COMMANDS["convert"], "--overwrite"))
+    (hidden,) = (state for state in states if not (state / "model").exists())
+    if command == "predict":
+        assert cli("predict", hidden / "model", "photos/bars/0.jpg")[0] == 0
+    else:
+        assert "already holds a model" in cli("export", "run.pth.tar", hidden / "model")[2]
+    assert contents(hidden) == before
+
+
+def test_a_second_writer_is_refused_and_disturbs_nothing(tmp_path):
+    with staged(tmp_path / "file") as draft:
+        draft.write_text("first")
+        recover(tmp_path / "file")
+        with pytest.raises(OSError, match="Another process"), staged(tmp_path / "file"):
+            pass
+    assert contents(tmp_path) == {"file": b"first"}
+
+
+def test_a_file_never_replaces_a_folder(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/notes").write_text("kept")
+    with pytest.raises(FileExistsError), staged(tmp_path / "mine") as draft:
+        draft.write_text("new")
+    assert contents(tmp_path) == {"mine/notes": b"kept"}

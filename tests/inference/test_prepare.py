@@ -1,0 +1,120 @@
+import random
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import timm
+from PIL import Image
+from support import contents, fit_run, photos
+
+from timm_rope_vit.inference.images import read_image
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save(file, number):
+    """A picture that its number identifies."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (4, 4), (number, 0, 255)).save(file, lossless=True)
+
+
+def as_train_py_reads(root, split):
+    """(class, picture's number) of every image."""
+    dataset = timm.data.create_dataset("", str(root), split)
+    names = list(dataset.reader.class_to_idx)
+    return [(names[dataset[i][1]], dataset[i][0].getpixel((0, 0))[0]) for i in range(len(dataset))]
+
+
+@pytest.mark.parametrize("kind", ["plain", "rotated", "transparent", "16 bits"])
+def test_train_py_sees_what_predict_sees(tmp_path, cli, kind):
+    source = photos(tmp_path / "photos", kind)
+    before = contents(source)
+    code, out, err = cli("prepare", "photos", "data")
+    assert (code, err, contents(source)) == (0, "", before)
+    for file in source.glob("*/*"):
+        (copy,) = (tmp_path / "data").glob(f"*/{file.parent.name}/{file.stem}-*")
+        assert np.array_equal(Image.open(copy).convert("RGB"), read_image(file, 3))
+        assert copy.samefile(file) == (kind == "plain" or file.parent.name == "white")  # which is opaque
+    channels = 1 if kind in ("rotated", "16 bits") else 3
+    assert f"--num-classes {len(list(source.iterdir()))} --in-chans {channels}" in out
+
+    assert fit_run(tmp_path / "run.pth.tar", "data", class_map="data/classes.txt") == 100
+    assert "top1 of 100.00" in cli("export", "run.pth.tar", "model")[1]
+    assert "| 100.0 |" in cli("sweep", "model", "--data", "photos", "--sizes", 16)[1]
+
+
+def test_the_split_is_stratified_and_follows_the_seed(tmp_path, cli):
+    for name, numbers in {"few": range(2), "many": range(10, 50), "train": range(50, 60)}.items():
+        for number in numbers:
+            save(tmp_path / f"photos/{name}/{number}.png", number)
+    for out, seed in (("a", 0), ("b", 0), ("c", 1)):
+        cli("prepare", "photos", out, "--seed", seed, "--validation", 0.3)
+    held_out = Counter(name for name, _ in as_train_py_reads(tmp_path / "a", "validation"))
+    assert held_out == {"few": 1, "many": 12, "train": 3}
+    assert contents(tmp_path / "a") == contents(tmp_path / "b") != contents(tmp_path / "c")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_source_gives_the_same_classes_and_no_shared_picture(tmp_path, cli, seed):
+    draw = random.Random(seed)
+    splits = draw.choice([[""], ["train", "val"], ["Training", "test"], ["train", "valid", "test"]])
+    truth = {}
+    for count in range(60):
+        name = draw.choices("abcde", [8, 8, 4, 1, 1])[0]
+        number = 20 * "abcde".index(name) + draw.randrange(23)  # a few fall in the next class's range
+        file = f"{draw.choice(['', 'old/'])}{count % 7}.{draw.choice(['png', 'bmp', 'webp', 'tif'])}"
+        truth[draw.choice(splits), name, file] = number
+    for (split, name, file), number in truth.items():
+        save(tmp_path / "photos" / split / name / file, number)
+    assert cli("prepare", "photos", "data")[0] == 0
+
+    sides = {path.name: as_train_py_reads(path.parent, path.name) for path in tmp_path.glob("data/*") if path.is_dir()}
+    assert {name for name, _ in sides["train"]} == {name for name, _ in sides["validation"]}
+    kept = [image for side in sides.values() for image in side]
+    assert len({number for _, number in kept}) == len(kept)
+    assert set(kept) <= {(name, number) for (_, name, _), number in truth.items()}
+    assert set(sides["train"]) <= {(n, k) for (split, n, _), k in truth.items() if split == splits[0]}
+    assert len(kept) + len((tmp_path / "data/skipped.txt").read_text().splitlines()) == len(truth)
+
+
+def test_what_is_skipped_is_reported_with_its_reason(tmp_path, cli):
+    source = tmp_path / "photos"
+    pictures = {"a/0.png": 0, "a/1.png": 1, "b/2.png": 2, "b/3.png": 3, "b/3.tif": 3, "a/4.png": 4, "b/4.png": 4}
+    for name, number in (pictures | {"loose.png": 5, "lone/6.png": 6, "__MACOSX/a/7.png": 7}).items():
+        save(source / name, number)
+    (source / "a/cut.png").write_bytes((source / "a/0.png").read_bytes()[:45])
+    (source / "a/phone.heic").write_text("no codec")
+    Image.new("L", (50_000, 1)).save(source / "b/thin.png")
+    code, out, _ = cli("prepare", "photos", "data")
+    skipped = dict(line.split(": ", 1) for line in (tmp_path / "data/skipped.txt").read_text().splitlines())
+    reasons = {"__MACOSX": "hidden", "a/cut.png": "truncated", "a/phone.heic": "format", "b/thin.png": "1,000 times"}
+    reasons |= {"b/3.tif": "a copy", "a/4.png": "another class", "b/4.png": "another class"}
+    reasons |= {"loose.png": "not in the folder of a class", "lone/6.png": "too few"}
+    assert (code, len(skipped)) == (0, len(reasons))
+    assert all(reason in skipped[f"photos/{name}"] for name, reason in reasons.items()), skipped
+    assert "2  the same picture is in another class" in out
+
+
+def test_it_refuses_to_touch_the_source_or_other_peoples_files(tmp_path, cli):
+    photos(tmp_path / "photos", "plain")
+    photos(tmp_path / "theirs/train", "plain")
+    assert cli("prepare", "photos", "data")[0] == 0
+    before = contents(tmp_path)
+    refusals = {
+        ("photos", "data"): "--overwrite",
+        ("photos", "theirs", "--overwrite"): "something other",
+        ("photos", "photos/data"): "within",
+        ("data", "data", "--overwrite"): "within",
+        ("photos/red", "data", "--overwrite"): "one subfolder per class",
+        ("nowhere", "new"): "no folder",
+    }
+    for arguments, message in refusals.items():
+        code, _, err = cli("prepare", *arguments)
+        assert (code, message in err, contents(tmp_path)) == (1, True, before), err
+    shutil.rmtree(tmp_path / "photos/red")
+    assert cli("prepare", "photos", "data", "--overwrite")[0] == 0
+    assert (tmp_path / "data/classes.txt").read_text() == "blue\ngreen\n"

@@ -1,0 +1,49 @@
+"""Turn a run of timm's train.py into a Hub folder whose claims have been checked."""
+
+from pathlib import Path
+
+from torch import nn
+
+from ..weights.card import Provenance
+from ..weights.checkpoints import best_checkpoint
+from ..weights.folder import check_destination, write_folder
+from ..weights.labels import names_in_order, read_labels
+from ..weights.run_data import RunData
+from ..weights.runs import trained_model
+from .classify import usable_device
+from .recheck import rechecked, without_score
+
+
+def export_run(
+    run: Path,
+    out: Path,
+    *,
+    data: Path | None = None,
+    labels: Path | None = None,
+    task: str | None = None,
+    license: str | None = None,
+    check: bool = True,
+    device: str = "cpu",
+    overwrite: bool = False,
+) -> tuple[Path, Provenance]:
+    """Write the run's best weights to `out`. Returns the checkpoint's file, and what the card says of it."""
+    check_destination(out, overwrite)
+    scoring_device = usable_device(device)
+    checkpoint = best_checkpoint(run)
+    run_data = RunData(checkpoint, data)
+
+    def names(outputs: int) -> list[str]:
+        return read_labels(labels, outputs) if labels else names_in_order(run_data.classes())
+
+    model, provenance = trained_model(checkpoint, names, task, license)
+
+    def review(saved: nn.Module) -> Provenance:
+        nonlocal provenance
+        if check:
+            provenance = rechecked(saved.to(scoring_device), checkpoint, run_data, provenance)
+        else:
+            provenance = without_score(provenance, "the run's was not re-checked")
+        return provenance
+
+    write_folder(model, out, review, overwrite=overwrite)
+    return checkpoint.file, provenance

@@ -1,0 +1,56 @@
+"""The images under DATA/CLASS/, each with the output that a model should give for it."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from timm.utils import natural_key
+
+from ..weights.tasks import task_of
+from .classify import class_names
+from .finding import find_splits, list_images
+from .matching import match_classes
+
+Folders = dict[tuple[str, ...], list[Path]]  # the folders from DATA down -> the images there
+Sample = tuple[str, int]  # a file and its class
+
+
+def files_by_folder(data: Path) -> Folders:
+    """The images of one split."""
+    if splits := {split: folder for folder, split in find_splits(data).items()}:
+        if len(splits) > 1:
+            example = splits.get("validation", splits.get("test"))
+            raise ValueError(f"{data} holds several splits. Give the one to evaluate on, such as {example}.")
+        (data,) = splits.values()
+    files: Folders = {}
+    for file in sorted(list_images(data), key=lambda file: natural_key(str(file))):
+        files.setdefault(file.relative_to(data).parts[:-1], []).append(file)
+    if loose := files.pop((), None):
+        if not files:
+            raise ValueError(f"The images in {data} have no classes. Give a folder with one subfolder per class.")
+        warnings.warn(f"Skipped {len(loose)} of the images in {data}, which are in no class's folder.", stacklevel=2)
+    return files
+
+
+def label_files(files: Folders, model: Any, limit: int | None) -> list[Sample]:
+    """Each image with the output that bears its folder's name; `limit` takes an even spread."""
+    names = class_names(model)
+    if task_of(model) == "regression":
+        raise ValueError("sweep measures accuracy, but this model predicts values.")
+    if names is None:
+        names = sorted({folders[-1] for folders in files}, key=natural_key)  # timm's order, which training used
+        if len(names) != model.num_classes:
+            raise ValueError(f"There are {len(names)} classes, but the model has {model.num_classes} unnamed ones.")
+    output_of = match_classes({folder for folders in files for folder in folders}, names)
+    samples = []
+    for folders, images in files.items():
+        # `prepare` takes the outermost folder for the class, and train.py the innermost.
+        output = output_of.get(folders[0], output_of.get(folders[-1]))
+        if output is None:
+            raise ValueError(
+                f"The model has no class {folders[0]!r}, or has several. Name the folders like its own, "
+                f"such as {names[0]!r}."
+            )
+        samples += [(str(file), output) for file in images]
+    count = min(limit or len(samples), len(samples))
+    return [samples[i * len(samples) // count] for i in range(count)]

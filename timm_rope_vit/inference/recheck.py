@@ -1,0 +1,128 @@
+"""Score an exported model again, as `predict` would run it, and compare that with its run's score."""
+
+import dataclasses
+import io
+import math
+import random
+import statistics
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from tqdm import tqdm
+
+from ..weights.card import Provenance, Score
+from ..weights.checkpoints import Checkpoint
+from ..weights.labels import unused_label
+from ..weights.run_data import MissingDataError, RunData
+from ..weights.tasks import task_of
+from .classify import eval_transform, run_on_files
+from .matching import match_classes
+
+SAMPLE_SIZE = 1000
+_STANDARD_ERRORS = 3.3  # chance alone gives a larger gap once in a thousand exports
+_TOLERATED_LEAK = 0.01  # large public data sets have a few duplicates across their splits
+_PER_IMAGE: dict[str, Callable[[Tensor, int], float]] = {
+    "top1": lambda logits, target: 100.0 * (int(logits.argmax()) == target),
+    "top5": lambda logits, target: 100.0 * (target in logits.topk(min(5, len(logits))).indices),
+    "loss": lambda logits, target: -logits.log_softmax(dim=0)[target].item(),
+}
+_CAUSES = (
+    "a class folder was renamed, added or removed after training, or --labels is in another order (restore the "
+    "folders, or pass the names as they were ordered in training); or train.py read the images differently, as it "
+    "does those with an EXIF rotation, transparency or 16 bits (train on the output of `timm-rope-vit prepare`)"
+)
+
+
+def rechecked(model: Any, checkpoint: Checkpoint, data: RunData, provenance: Provenance) -> Provenance:
+    """`provenance` with the score that the card may state. Raises if the model does not earn the run's score."""
+    claim, metric = checkpoint.score, checkpoint.metric
+    if claim is None or not checkpoint.args.val_split:
+        return without_score(provenance, "the checkpoint has none from validation images")
+    try:
+        validation = data.validation()
+        can_read, reason = validation.has_encoded_images, "its images are not stored as files"
+    except MissingDataError:
+        can_read, reason = False, "its validation images were not found"
+    if can_read:
+        total = len(validation.dataset)
+        indices = sorted(random.Random(0).sample(range(total), min(total, SAMPLE_SIZE)))
+        is_held_out = data.count_trained_on(indices) <= _TOLERATED_LEAK * len(indices)
+        if task_of(model) == "classification" and metric in _PER_IMAGE:
+            score = _score_again(model, claim, metric, data, indices)
+        else:
+            score = Score(metric, claim, data.name, "It was not re-checked, since only single-label scores are.")
+    else:
+        if not data.has_separate_splits():
+            return without_score(provenance, f"the run's could not be re-checked, since {reason}")
+        is_held_out, score = True, Score(metric, claim, data.name, f"It could not be re-checked, since {reason}.")
+    if not is_held_out:
+        return without_score(provenance, "the run was validated on images that it also trained on")
+    return dataclasses.replace(provenance, score=score)
+
+
+def without_score(provenance: Provenance, reason: str) -> Provenance:
+    return dataclasses.replace(provenance, summary=f"{provenance.summary} No score is stated: {reason}.")
+
+
+def _score_again(model: Any, claim: float, metric: str, data: RunData, indices: Sequence[int]) -> Score:
+    validation = data.validation()
+    output_of = _outputs_by_name(model.pretrained_cfg["label_names"], data)
+    samples = (validation.read(index) for index in tqdm(indices, "Re-checking", unit="image", disable=None))
+    files = ((io.BytesIO(content), target) for content, target in samples)
+    by_name, by_number = [], []
+    for logits, target in run_on_files(model, files, eval_transform(model)):
+        if not 0 <= target < len(logits):  # a data set marks a hidden label as -1
+            continue
+        by_name.append(_PER_IMAGE[metric](logits, output_of.get(target, target)))
+        by_number.append(_PER_IMAGE[metric](logits, target))
+    if not by_name:
+        raise ValueError("None of the run's validation images can be scored. Pass --no-check to export anyway.")
+
+    measured, total = statistics.fmean(by_name), len(validation.dataset)
+    images = f"{len(by_name):,} of the {total:,}" if len(by_name) < total else f"all {total:,}"
+    if _agrees(by_name, claim, total, metric):
+        return Score(metric, claim, data.name, f"Re-checked by class name on {images}: {measured:.2f}.")
+    is_better = measured < claim if metric == "loss" else measured > claim
+    if is_better and _agrees(by_number, claim, total, metric):
+        warnings.warn(
+            f"The validation folder lacks a class, so train.py numbered it wrongly: its {metric} of {claim:.2f} means "
+            "nothing, nor does its choice of the best epoch. `timm-rope-vit prepare` gives both sides every class.",
+            stacklevel=2,
+        )
+        return Score(metric, measured, data.name, f"Measured by class name on {images}, which lack a class.")
+    raise ValueError(
+        f"The run's {metric} is {claim:.2f}, but the exported model gets {measured:.2f} on {images} validation images, "
+        f"so nothing was written. Likely causes: {_CAUSES}. --no-check exports it anyway, with no score."
+    )
+
+
+def _outputs_by_name(labels: Sequence[str], data: RunData) -> dict[int, int]:
+    """A validation image's target -> the output that bears its class's name."""
+    trained, validated = data.train().classes, data.validation().classes
+    if strangers := [name for name in validated if name not in trained]:
+        raise ValueError(
+            f"The validation images have a class {strangers[0]!r} that the training images lack, so nothing was "
+            "written. Was a folder renamed? If not, train.py's score is wrong: train on the output of "
+            "`timm-rope-vit prepare`. --no-check exports it anyway, with no score."
+        )
+    if not all(isinstance(name, str) for name in trained):  # a class map of numbers
+        trained = validated = data.classes()
+    found = match_classes(filter(None, trained), labels)
+    output_of = {trained[name]: output for name, output in found.items()}
+    # Labels may reword the folders' names. Those folders take the remaining outputs in order.
+    reworded = sorted({index for name, index in trained.items() if name} - set(output_of))
+    taken = set(output_of.values())
+    spare = (output for output, label in enumerate(labels) if output not in taken and label != unused_label(output))
+    output_of.update(zip(reworded, spare, strict=False))
+    return {target: output_of.get(trained[name], trained[name]) for name, target in validated.items()}
+
+
+def _agrees(values: Sequence[float], claim: float, total: int, metric: str) -> bool:
+    """Whether a sample's mean lies within sampling error of the claim about all `total` images."""
+    unsampled = (total - len(values)) / max(total - 1, 1)
+    sampling_error = statistics.pstdev(values) * math.sqrt(unsampled / len(values))
+    # Mixed precision and other hardware tip a few close calls: allow a point, or one image of a small set.
+    rounding = 0.02 + 0.02 * claim if metric == "loss" else min(max(1.0, 100 / total), 10.0) + 1e-3
+    return abs(statistics.fmean(values) - claim) <= _STANDARD_ERRORS * sampling_error + rounding

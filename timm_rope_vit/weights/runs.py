@@ -1,0 +1,103 @@
+"""Rebuild the model that a run of timm's train.py trained, and say where its weights began."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import timm
+from torch import Tensor
+
+from ..layers.checks import saved_size
+from ..models.backbone import Backbone
+from ..models.loading import check_keys
+from .card import Provenance
+from .checkpoints import Checkpoint
+from .export import record_training
+from .labels import fit_labels
+
+_WEIGHT_SOURCES = ("file", "url", "hf_hub_id", "state_dict")
+_FALSE = ("false", "no", "off", "0")
+
+
+def trained_model(
+    checkpoint: Checkpoint, names: Callable[[int], list[str]], task: str | None, license: str | None
+) -> tuple[Backbone, Provenance]:
+    """The model, with the run's preprocessing and the class names that `names` gives for its number of outputs."""
+    args = checkpoint.args
+    model = _rebuild(checkpoint)
+    cfg: Any = model.pretrained_cfg
+    head_was_inherited = model.num_classes == cfg["num_classes"]  # train.py keeps it without --num-classes
+    labels = fit_labels(names(model.num_classes), model.num_classes, head_was_inherited)
+
+    has_own_start = args.initial_checkpoint or args.pretrained_path or any(map(_overlay(args).get, _WEIGHT_SOURCES))
+    from_published = args.pretrained and not has_own_start
+    from_scratch = not args.pretrained and not args.initial_checkpoint
+    inherited = cfg.get("license") if from_published else None if from_scratch else "unknown"
+    provenance = Provenance(
+        summary=f"Trained with timm's train.py; these are the {'EMA ' * checkpoint.is_ema}weights "
+        f"after epoch {checkpoint.epochs}.",
+        base_model=cfg.get("hf_hub_id") if from_published else None,
+    )
+
+    cfg.update(label_names=labels, label_descriptions=None, license=license or inherited)
+    crop_mode = getattr(args, "crop_mode", None) or "center"  # what train.py validated with
+    record_training(model, task or checkpoint.task, vars(args) | {"in_chans": model.in_chans, "crop_mode": crop_mode})
+    if args.input_img_mode not in (None, "RGB", "L"):
+        warnings.warn(
+            f"timm's config cannot record images in mode {args.input_img_mode}; tell its users.", stacklevel=2
+        )
+    return model, provenance
+
+
+def _rebuild(checkpoint: Checkpoint) -> Backbone:
+    written = checkpoint.args.model_kwargs or {}
+    try:
+        return _load(checkpoint, written)
+    except ValueError:
+        # Version 0.1.0 took any string for true, so its runs with `abs_pos=false` have an absolute embedding.
+        misread = {key: True for key, value in written.items() if isinstance(value, str) and value.lower() in _FALSE}
+        if not misread:
+            raise
+        return _load(checkpoint, written | misread)
+
+
+def _load(checkpoint: Checkpoint, model_kwargs: dict[str, Any]) -> Backbone:
+    args, weights = checkpoint.args, checkpoint.weights
+    name = args.model
+    if name.startswith("local-dir:"):
+        base = checkpoint.locate(name.removeprefix("local-dir:"), "config.json")
+        if base is None:
+            raise FileNotFoundError(f"The run began from {name}, whose config.json is needed. Put the folder back.")
+        name = f"local-dir:{base}"
+    if "patch_embed.proj.weight" not in weights:
+        raise ValueError(f"{args.model} is not one of this package's models; export it with timm's save_for_hf.")
+    model_args: dict[str, Any] = {
+        "num_classes": args.num_classes,
+        "global_pool": args.gp,
+        "in_chans": weights["patch_embed.proj.weight"].shape[1],
+        "pretrained_cfg_overlay": {key: value for key, value in _overlay(args).items() if key not in _WEIGHT_SOURCES},
+        **model_kwargs,
+    }
+    model: Any = timm.create_model(name, **model_args)
+    if not isinstance(model, Backbone):
+        raise ValueError(f"{args.model} is not one of this package's models; export it with timm's save_for_hf.")
+
+    # Some versions of train.py size the model by --img-size. Loading at another size would resample.
+    grid = _stored_grid(weights)
+    if grid not in (None, model.patch_embed.grid_size):
+        model_args["img_size"] = [side * patch for side, patch in zip(grid, model.patch_embed.patch_size, strict=True)]
+        model = timm.create_model(name, **model_args)
+    check_keys(weights, model.state_dict())
+    model.load_state_dict(weights)
+    return model.eval()
+
+
+def _overlay(args: Any) -> dict[str, Any]:
+    return getattr(args, "pretrained_cfg_overlay", None) or {}  # only newer versions of train.py have it
+
+
+def _stored_grid(weights: dict[str, Tensor]) -> Any:
+    if "pos_embed_grid" in weights:
+        return saved_size(weights["pos_embed_grid"])
+    table = weights.get("blocks.0.attn.rel_bias.table")
+    return None if table is None else ((table.shape[1] + 1) // 2, (table.shape[2] + 1) // 2)
