@@ -54,10 +54,10 @@ def grid_places(height, width, num_prefix=0):
     return [None] * num_prefix + [(y, x) for y in range(height) for x in range(width)]
 
 
-def window_attention(layer, x):
+def window_attention(layer, x, window, shifted):
     """Dense attention over a (height, width, dim) map, masked to the shifted windows; it knows no padding."""
-    size, window = x.shape[:2], layer.window_size
-    shift = [w // 2 if layer.shifted and side > w else 0 for side, w in zip(size, window, strict=True)]
+    size = x.shape[:2]
+    shift = [w // 2 if shifted and side > w else 0 for side, w in zip(size, window, strict=True)]
 
     def same_window(query, key):
         return all((query[i] - shift[i]) // window[i] == (key[i] - shift[i]) // window[i] for i in (0, 1))

@@ -9,7 +9,7 @@ import torch
 from timm.layers import apply_rot_embed_cat
 
 import timm_rope_vit
-from timm_rope_vit.ops.rotation import rotate_qk_
+from timm_rope_vit.ops.rotation import rotate
 
 Step = Callable[[], object]
 
@@ -60,7 +60,8 @@ class Workload:
         dtype = torch.bfloat16 if self.bf16 else torch.float32
         qkv = torch.randn(self.batch, 1 + grid[0] * grid[1], 3, 6, 64, device=device, dtype=dtype)
         if self.model == "our rotation":
-            return partial(rotate_qk_, qkv, timm_rope_vit.AxialRope(64, device=device)(grid)[None], 1)
+            angles = torch.nn.functional.pad(timm_rope_vit.AxialRope(64, device=device)(grid)[None], (0, 0, 0, 0, 1, 0))
+            return partial(rotate, *qkv.unbind(2)[:2], angles, "complex")
         table = timm.layers.RotaryEmbeddingCat(64, temperature=100, in_pixels=False, device=device).get_embed(grid)
         q, k, v = qkv.permute(2, 0, 3, 1, 4)
         return lambda: [torch.cat((t[:, :, :1], apply_rot_embed_cat(t[:, :, 1:], table)), 2).type_as(v) for t in (q, k)]

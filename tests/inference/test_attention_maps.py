@@ -13,9 +13,9 @@ def oracle_weights(model, name, images):
     layer, inputs = model.get_submodule(name).attn, []
     with layer.register_forward_pre_hook(lambda module, arguments: inputs.extend(arguments)):
         model(images)
-    if len(inputs) == 1:
-        return oracles.window_attention(layer, inputs[0][0])[1]
-    return oracles.attention(layer, inputs[0][0], oracles.grid_places(*inputs[1], 1))[1]
+    if name.startswith("layers."):
+        return oracles.window_attention(layer, inputs[0][0], (4, 4), shifted=name.endswith("1"))[1]
+    return oracles.attention(layer, inputs[0][0], oracles.grid_places(3, 4, 1))[1]
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -42,6 +42,7 @@ def test_chosen_blocks_and_a_model_left_as_it_was():
     chosen = attention_maps(model.train(), x, blocks=[1, -1])
     assert_close(chosen, {name: expected[name] for name in ("layers.0.blocks.1", "layers.1.blocks.1")})
     assert all(module.training and not module._forward_pre_hooks for module in model.modules())
+    assert all(getattr(module, "fused_attn", True) for module in model.modules())
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from timm_rope_vit.models.backbone import BlockBase
+from timm_rope_vit.layers.block import Block
 
 
 def sharded(model):
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    for module in [module for module in model.modules() if isinstance(module, BlockBase)]:
+    for module in [module for module in model.modules() if isinstance(module, Block)]:
         fully_shard(module, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 

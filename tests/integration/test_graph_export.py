@@ -13,7 +13,7 @@ pytestmark = pytest.mark.parametrize("name", TINY)
 
 
 def model_and_example(name):
-    return small(name, abs_pos=True, rope_coords="rescaled").requires_grad_(False), (torch.randn(2, 3, 16, 16),)
+    return small(name, abs_pos=True, rope_coords="rescaled"), (torch.randn(2, 3, 16, 16),)
 
 
 def test_one_exported_program_serves_other_sizes_and_refuses_the_rest(name):
@@ -35,7 +35,7 @@ def test_a_program_of_one_size_serves_any_batch(name):
         assert_close(program(batch), model(batch), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("dynamo", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.parametrize("dynamo", [pytest.param(True, marks=pytest.mark.ci), False])
 def test_one_onnx_file_serves_other_sizes(name, dynamo, tmp_path):
     model, example = model_and_example(name)
     axes = {"dynamic_shapes": DYNAMIC} if dynamo else {"dynamic_axes": {"x": {0: "batch", 2: "height", 3: "width"}}}

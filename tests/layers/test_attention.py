@@ -69,6 +69,29 @@ def test_per_sample_gradients_through_torch_func():
     assert_close(actual, torch.autograd.grad(layer(x, grid).square().sum(), x)[0])
 
 
+@pytest.mark.parametrize("seed", [0, 1, 3])
+@pytest.mark.parametrize("index", [-1, 20])
+def test_an_index_off_the_grid_is_refused(seed, index):
+    layer, grid, _ = random_layer(seed)
+    x, keep = torch.randn(1, layer.num_prefix_tokens + 2, 24).double(), torch.tensor([[0, index]])
+    with pytest.raises(ValueError, match="keep_indices must lie between 0 and"):
+        layer(x, grid, keep_indices=keep)
+    with pytest.raises(RuntimeError, match="out of bounds"):  # the check that stays on the device
+        torch.jit.script(layer)(x, grid, keep_indices=keep)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("options", [{}, {"qk_norm": True}])
+def test_rotating_keeps_no_more_for_the_backward_pass_than_not_rotating(seed, options):
+    def saved_bytes(rope):
+        layer, saved = Attention(24, 3, rope=rope, **options), {}
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.setdefault(t.untyped_storage(), t), lambda t: t):
+            layer(torch.randn(64, 12, 24), (3, 4))
+        return sum(storage.nbytes() for storage in saved)
+
+    assert saved_bytes(random_layer(seed)[0].rope.float()) < (1.2 if options else 1.03) * saved_bytes(None)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -76,6 +99,8 @@ def test_per_sample_gradients_through_torch_func():
         (lambda: Attention(32, 2)(torch.zeros(12, 32), (3, 4)), r"takes \(batch, tokens, 32\)"),
         (lambda: Attention(32, 2)(torch.zeros(1, 4, 32), (3, 4), None, torch.zeros(1, 3).long()), "keep_indices"),
         (lambda: Attention(32, 2)(torch.zeros(1, 4, 32), (2, 2), torch.ones(4, 4).long()), "must be boolean"),
+        (lambda: Attention(32, 2)(torch.zeros(1, 4, 32), (2, 2), torch.ones(3, 3)), r"broadcast to \(1, heads, 4, 4\)"),
+        (lambda: Attention(32, 2)(torch.zeros(1, 4, 32)), "pass grid="),
         (lambda: Attention(32, 3), "do not split into 3 heads"),
         (lambda: Attention(32, 2, rope=AxialRope(8)), "head_dim=16"),
         (lambda: Attention(32, 2, rel_bias=RelativeBias(4, 3)), "num_heads=2"),

@@ -1,9 +1,10 @@
 import pytest
 import torch
 from support import small
+from timm.layers import create_feature_extractor
 from torch.testing import assert_close
 
-from timm_rope_vit import register_encoding
+from timm_rope_vit import AxialRope, register_encoding
 
 
 @register_encoding("rel_bias", "test-slope")
@@ -29,6 +30,27 @@ def test_a_registered_bias_acts_as_a_table_of_its_values(name, size):
     x = torch.randn(2, 3, size, size)
     assert_close(custom(x), table(x))
     assert_close(torch.jit.script(custom)(x), table(x))
+
+
+@register_encoding("rope", "test-subclass")
+class Subclass(AxialRope):
+    def __init__(self, spec):
+        super().__init__(spec.head_dim, spec.rope_theta, grid=spec.grid)
+
+    def forward(self, grid):
+        height, width = grid
+        return super().forward(grid).view(height * width, 1, -1)
+
+
+@pytest.mark.parametrize("name", ["vit_rope_axial_tiny", "swin_rope_axial_tiny"])
+def test_a_rope_written_for_a_grid_serves_subsets_small_maps_and_fx(name):
+    custom, axial, x = small(name, rope="test-subclass"), small(name), torch.randn(2, 3, 12, 20)
+    axial.load_state_dict(custom.state_dict())
+    assert_close(custom(x), axial(x))
+    assert_close(create_feature_extractor(custom, {"norm": "features"})(x)["features"], axial.forward_features(x))
+    if name.startswith("vit"):
+        keep = torch.tensor([[14, 2, 7], [0, 1, 5]])
+        assert_close(custom.forward_features(x, keep), axial.forward_features(x, keep))
 
 
 def test_a_name_is_registered_once():

@@ -100,6 +100,22 @@ def test_the_window_changes_when_asked(name, tmp_path):
     )
 
 
+@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize(("last", "prune_norm", "prune_head"), [(0, False, True), (1, True, False), (1, False, True)])
+def test_a_pruned_model_reloads(name, last, prune_norm, prune_head, tmp_path):
+    model, x = small(name), torch.randn(1, 3, 16, 24)
+    model.prune_intermediate_layers([last], prune_norm, prune_head)
+    assert torch.equal(round_trip(model, tmp_path)(x), model(x))
+
+
+def test_token_avg_pools_the_class_token_beside_the_mean(tmp_path):
+    model, x = small("vit_rope_axial_tiny", reg_tokens=2), torch.randn(2, 3, 16, 24)
+    model.reset_classifier(3, "token_avg")
+    tokens = model.forward_features(x)
+    assert_close(model.forward_head(tokens, pre_logits=True), torch.cat((tokens[:, 0], tokens[:, 3:].mean(1)), 1))
+    assert torch.equal(round_trip(model, tmp_path)(x), model(x))
+
+
 def test_the_coordinate_rule_can_be_switched_on_trained_weights(tmp_path):
     model = small("vit_rope_mixed_tiny")
     save_for_hf(model, tmp_path, safe_serialization=True)

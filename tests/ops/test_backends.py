@@ -8,8 +8,10 @@ import xformers_cpu
 from support import TINY, gradients, sharpen, small
 from torch.testing import assert_close
 
-from timm_rope_vit import Attention, MixedRope, RelativeBias, set_attention_backend
-from timm_rope_vit.ops import attention
+from timm_rope_vit import Attention, AxialRope, MixedRope, RelativeBias, set_attention_backend
+from timm_rope_vit.ops.attention import attend
+from timm_rope_vit.ops.layout import grid_layout
+from timm_rope_vit.ops.paths import choose
 
 NAMES = ["auto", "sdpa", "xformers", "math"]
 
@@ -66,12 +68,12 @@ def test_a_query_with_no_keys_attends_to_nothing(backend, device):
 
 
 def test_dropout_drops_its_share_and_rescales_forward_and_backward(backend, device):
-    q = torch.zeros(8, 4, 32, 32, device=device)
-    v = torch.eye(32, device=device).expand_as(q).clone().requires_grad_()  # the output is then the weights
-    weights = attention.attend(q, q, v, None, 1.0, 0.25)
+    q = torch.zeros(8, 32, 4, 32, device=device)
+    v = torch.eye(32, device=device)[:, None].expand_as(q).clone().requires_grad_()  # the output is then the weights
+    weights = attend(q, q, v, None, None, None, grid_layout(q, [4, 8]), 1.0, 0.25)
     assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
     assert_close(weights[weights > 0], torch.full_like(weights, 1 / 32 / 0.75)[weights > 0])
-    assert_close(torch.autograd.grad(weights.sum(), v)[0][..., 0], weights.sum(dim=2))
+    assert_close(torch.autograd.grad(weights.sum(), v)[0][..., 0], weights.sum(dim=1).transpose(1, 2))
 
 
 def test_dropout_acts_in_training_only(backend, device):
@@ -98,19 +100,49 @@ def test_models_agree_with_plain_math(backend, device, name):
     assert_close(actual, (expected, *gradients(expected, model.parameters())), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(66_000, 1), (1, 66_000)])
-def test_more_batches_or_heads_than_a_cuda_grid_holds(device, shape):
-    q, k, v = torch.randn(3, *shape, 2, 8, device=device)
-    bias = torch.randn(1, shape[1], 2, 2, device=device)
-    assert_close(
-        attention.attend(q, k, v, bias, 0.5, 0.0), (0.5 * q @ k.mT + bias).softmax(-1) @ v, rtol=1e-4, atol=1e-4
-    )
+@pytest.mark.parametrize(("batch", "heads"), [(66_000, 1), (1, 66_000)])
+@pytest.mark.parametrize("shared_mask", [False, True])
+def test_more_batches_or_heads_than_a_cuda_grid_holds(device, batch, heads, shared_mask, monkeypatch):
+    monkeypatch.setattr("timm_rope_vit.ops.attention.choose", lambda facts: choose(facts._replace(device="cuda")))
+    q, k, v = torch.randn(3, batch, 2, heads, 8, device=device)
+    mask = torch.randn(1 if shared_mask else batch, heads, 2, 2, device=device)
+    weights = (0.5 * torch.einsum("bqhd,bkhd->bhqk", q, k) + mask).softmax(-1)
+    actual = attend(q, k, v, None, None, None, grid_layout(q, [1, 2], attn_mask=mask), 0.5, 0.0)
+    assert_close(actual, torch.einsum("bhqk,bkhd->bqhd", weights, v), rtol=1e-4, atol=1e-4)
 
 
-def test_math_has_second_derivatives():
+@pytest.mark.parametrize("blocks", [False, True])
+@pytest.mark.parametrize(
+    "position", [{}, {"rope": None}, {"rel_bias": None}, {"rope": AxialRope(16), "rel_bias": None}]
+)
+def test_a_hessian_vector_product_equals_the_formulas(backend, device, position, blocks, monkeypatch):
+    monkeypatch.setattr("timm_rope_vit.ops.paths.MAX_DENSE_TOKENS", 0 if blocks else 600)
+    attn, x, places = layer(**copy.deepcopy(position)), torch.randn(1, 13, 32), oracles.grid_places(3, 4, 1)
+    exact, directions = copy.deepcopy(attn).double(), [torch.randn_like(p) for p in attn.parameters()]
+
+    def product(output, module):
+        first = torch.autograd.grad(output.sin().sum(), module.parameters(), create_graph=True)
+        along = sum((g * d.to(g)).sum() for g, d in zip(first, directions, strict=True))
+        return [g.cpu().double() for g in torch.autograd.grad(along, module.parameters())]
+
+    actual = product(attn.to(device)(x.to(device), (3, 4)), attn)
+    for got, want in zip(actual, product(oracles.attention(exact, x[0].double(), places)[0], exact), strict=True):
+        assert_close(got, want, rtol=0, atol=1e-4 * (1 + want.abs().max().item()))
+
+
+def test_second_derivatives_through_a_kernels_dropout_name_the_remedy():
+    attn, x = layer(attn_drop=0.1).train(), torch.randn(1, 13, 32, requires_grad=True)
+    set_attention_backend("sdpa")
+    with pytest.raises(RuntimeError, match=r'set_attention_backend\("math"\)'):
+        torch.autograd.grad(attn(x, (3, 4)).sum(), x, create_graph=True)
     set_attention_backend("math")
+    (gradient,) = torch.autograd.grad(attn(x, (3, 4)).sum(), x, create_graph=True)
+    assert torch.autograd.grad(gradient.square().sum(), x)[0].any()
+
+
+def test_forward_mode_derivatives():
     attn, x = layer().double(), torch.randn(1, 13, 32, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradgradcheck(lambda x: attn(x, (3, 4)), x, fast_mode=True)
+    assert torch.autograd.gradcheck(lambda x: attn(x, (3, 4)), x, check_forward_ad=True, fast_mode=True)
 
 
 def test_a_backend_that_cannot_run_says_why(monkeypatch):
@@ -130,8 +162,9 @@ def test_a_backend_that_cannot_run_says_why(monkeypatch):
 
 @pytest.mark.parametrize(("grid", "prefix"), [((5, 7), 0), ((7, 3), 2), ((1, 9), 1), ((6, 1), 1)])
 def test_bias_in_blocks_follows_the_formula(backend, device, monkeypatch, grid, prefix):
-    for name, value in (("_MAX_DENSE_TOKENS", 0), ("_BLOCK_QUERIES", 8), ("_BLOCK_QUERIES_ACCELERATOR", 8)):
-        monkeypatch.setattr(f"timm_rope_vit.ops.bias.{name}", value)
+    monkeypatch.setattr("timm_rope_vit.ops.paths.MAX_DENSE_TOKENS", 0)
+    for name in ("_BLOCK_QUERIES", "_BLOCK_QUERIES_ACCELERATOR"):
+        monkeypatch.setattr(f"timm_rope_vit.ops.blockwise.{name}", 8)
     bias = RelativeBias(2, grid, prefix=prefix > 0)
     attn = sharpen(Attention(32, 2, num_prefix_tokens=prefix, rope=MixedRope(16, 2), rel_bias=bias))
     exact, places = copy.deepcopy(attn).double(), oracles.grid_places(*grid, prefix)

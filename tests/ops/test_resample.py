@@ -31,3 +31,19 @@ def test_an_offset_keeps_its_fraction_of_the_side(seed):
         wanted, known = np.arange(1 - side, side) * stored / side, np.arange(1 - stored, stored)
         expected = np.apply_along_axis(lambda line, at, xs: np.interp(at, xs, line), axis, expected, wanted, known)
     assert_close(resample_table(table, new), torch.from_numpy(expected).float(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_embedding_without_antialiasing_is_resampled_as_in_torch(seed):
+    old, new = two_grids(seed)
+    planes = torch.randn(1, 3, *old)
+    expected = torch.nn.functional.interpolate(planes, new, mode="bicubic").flatten(2).mT
+    assert_close(resample_embedding(planes.flatten(2).mT, old, new, antialias=False), expected, rtol=1e-5, atol=1e-5)
+
+
+def test_autocast_rounds_neither():
+    table, embedding = torch.randn(2, 5, 7), torch.randn(1, 12, 3)
+    expected = resample_table(table, (5, 6)), resample_embedding(embedding, (3, 4), (5, 6))
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = resample_table(table, (5, 6)), resample_embedding(embedding, (3, 4), (5, 6))
+    assert_close(actual, expected, rtol=0, atol=0)

@@ -1,15 +1,17 @@
 """The attention that a model really pays, laid out on the image."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from ..layers.attention import Attention, AttentionBase
-from ..layers.window_attention import WindowAttention
+from ..layers.attention import Attention
 from ..models.backbone import Backbone
+from ..ops.layout import Layout, Windows
 
 Query = Literal["mean", "class", "all"] | tuple[int, int]
 
@@ -37,33 +39,49 @@ def attention_maps(
     if not isinstance(model, Backbone):
         raise ValueError(f"attention_maps takes a timm_rope_vit model; convert this {type(model).__name__} first.")
     _check_query(query, model, images)
-    layers = [(name, module) for name, module in model.named_modules() if isinstance(module, AttentionBase)]
+    layers = [(name, module) for name, module in model.named_modules() if isinstance(module, Attention)]
     indices = range(len(layers)) if blocks is None else [blocks] if isinstance(blocks, int) else blocks
     if not all(-len(layers) <= index < len(layers) for index in indices):
         raise ValueError(f"The model has blocks 0 to {len(layers) - 1}, not {blocks}.")
     chosen = dict(layers[index] for index in indices)
 
-    inputs: dict[nn.Module, tuple[Any, ...]] = {}
-    hooks = [layer.register_forward_pre_hook(inputs.__setitem__) for layer in chosen.values()]
-    modes = {module: module.training for module in model.modules()}
-    try:
+    maps: dict[str, Tensor] = {}
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        for name, layer in chosen.items():
+            halvings = int(name.split(".")[1]) if name.startswith("layers.") else 0
+            tall, wide = (side << halvings for side in model.patch_embed.patch_size)
+            patch = query if isinstance(query, str) else (query[0] // tall, query[1] // wide)
+            undo.enter_context(_recording(layer, patch, partial(maps.__setitem__, name)))
         model.eval()(images)
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for module, training in modes.items():
-            module.training = training
+    return {name.removesuffix(".attn"): maps[name] for name in chosen}
 
-    maps = {}
-    for name, layer in chosen.items():
-        halvings = int(name.split(".")[1]) if isinstance(layer, WindowAttention) else 0
-        tall, wide = (side << halvings for side in model.patch_embed.patch_size)
-        patch = query if isinstance(query, str) else (query[0] // tall, query[1] // wide)
-        if isinstance(layer, Attention):
-            maps[name.removesuffix(".attn")] = _global_map(layer, inputs[layer][0], inputs[layer][1], patch)
-        elif isinstance(layer, WindowAttention):
-            maps[name.removesuffix(".attn")] = _window_map(layer, inputs[layer][0], patch)
-    return maps
+
+@contextmanager
+def _recording(layer: Attention, query: Query, keep: Callable[[Tensor], None]) -> Iterator[None]:
+    """Send a layer's weights through `attn_drop`, and reduce them to a map before the next layer runs."""
+    call: dict[str, Any] = {}
+
+    def note_call(_: nn.Module, args: tuple[Tensor], kwargs: dict[str, Any]) -> None:
+        call.update(kwargs, shape=args[0].shape)
+
+    def reduce(_: nn.Module, args: tuple[Tensor]) -> None:
+        layout, weights = call["layout"], args[0]
+        if layout.windows is None:
+            keep(_global_map(weights, layout, query))
+        else:
+            keep(_window_map(weights, layout.windows, call["shape"][1:-1], query))
+
+    with (
+        layer.register_forward_pre_hook(note_call, with_kwargs=True),
+        layer.attn_drop.register_forward_pre_hook(reduce),
+    ):
+        was_fused, layer.fused_attn = layer.fused_attn, False
+        try:
+            yield
+        finally:
+            layer.fused_attn = was_fused
 
 
 def _check_query(query: Query, model: Backbone, images: Tensor) -> None:
@@ -77,20 +95,20 @@ def _check_query(query: Query, model: Backbone, images: Tensor) -> None:
         raise ValueError(f'query must be "mean", "class", "all" or a pixel (y, x) of the image, not {query!r}.')
 
 
-def _global_map(layer: Attention, x: Tensor, grid: tuple[int, int], query: Query) -> Tensor:
-    weights = layer._weights(x, grid)[..., layer.num_prefix_tokens :].unflatten(-1, grid)
+def _global_map(weights: Tensor, layout: Layout, query: Query) -> Tensor:
+    grid = layout.grid
+    weights = weights[..., layout.num_prefix :].unflatten(-1, grid)
     if query == "class":
         return weights[:, :, 0].clone()
-    weights = weights[:, :, layer.num_prefix_tokens :].unflatten(2, grid)
+    weights = weights[:, :, layout.num_prefix :].unflatten(2, grid)
     if isinstance(query, str):
         return weights if query == "all" else weights.mean(dim=(2, 3))
     row, column = (min(at, side - 1) for at, side in zip(query, grid, strict=True))  # the stem may drop an edge
     return weights[:, :, row, column].clone()
 
 
-def _window_map(layer: WindowAttention, x: Tensor, query: Query) -> Tensor:
-    grid = (x.shape[1], x.shape[2])
-    weights, windows = layer._weights(x)
+def _window_map(weights: Tensor, windows: Windows, grid: Sequence[int], query: Query) -> Tensor:
+    weights = weights.unflatten(0, (-1, len(windows.token_of_slot)))
     # One row per real token, over the slots of its own window. Padding holds weight zero there.
     rows = rearrange(weights, "b window head query key -> b head (window query) key")[:, :, windows.slot_of_token]
     keys = windows.token_of_slot[windows.slot_of_token // weights.shape[-1]]  # (tokens, slots)

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from ..ops.resample import resample_table
 from .checks import as_size
 
+torch.fx.wrap(resample_table)
+
 
 class RelativeBias(nn.Module):
     """One learned value per head and per offset (dy, dx) between a query and a key.
@@ -40,7 +42,7 @@ class RelativeBias(nn.Module):
 
     def forward(self, grid: tuple[int, int]) -> Tensor:
         """(heads, 2 height - 1, 2 width - 1), with offset (0, 0) in the middle."""
-        return resample_table(self.table, grid)
+        return resample_table(self.table, [grid[0], grid[1]])
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.table, std=0.02)
@@ -50,14 +52,14 @@ class RelativeBias(nn.Module):
     def set_grid(self, grid: tuple[int, int]) -> None:
         """Store the table at another grid. This makes a new parameter, so do it before the optimizer."""
         if grid != self.grid:
-            table = resample_table(self.table.detach(), grid).contiguous()
+            table = resample_table(self.table.detach(), list(grid)).contiguous()
             self.table = nn.Parameter(table, self.table.requires_grad)
             self.grid = grid
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         saved = state_dict.get(prefix + "table")
         if saved is not None and saved.ndim == 3:
-            state_dict[prefix + "table"] = resample_table(saved, self.grid)
+            state_dict[prefix + "table"] = resample_table(saved, list(self.grid))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:

@@ -1,13 +1,12 @@
-"""The named encodings, and the one object that builds a block's pair of them."""
+"""The encodings that a model can ask for by name."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import nn
 
-from .attention import head_width
 from .bias import RelativeBias
 from .checks import check_choice
 from .rope import AxialRope, MixedRope
@@ -67,25 +66,6 @@ def _table(s: EncodingSpec) -> nn.Module:
     return RelativeBias(s.num_heads, s.grid, s.num_prefix_tokens > 0, s.device, s.dtype)
 
 
-@dataclass(frozen=True)
-class Position:
-    """A model's position arguments, packed once."""
-
-    rope: str
-    rope_theta: float
-    rope_axes: str
-    rope_coords: str
-    rel_bias: str
-
-    def __post_init__(self) -> None:
-        for slot, factories in _factories.items():
-            check_choice(slot, getattr(self, slot), [*factories, "none"])
-
-    def build(self, dim: int, num_heads: int, grid: tuple[int, int], num_prefix: int, **dd: Any) -> dict[str, Any]:
-        """Fresh encodings for one block, as keyword arguments of its attention."""
-        head_dim = head_width(dim, num_heads)
-        spec = EncodingSpec(
-            num_heads, head_dim, grid, num_prefix, self.rope_theta, self.rope_axes, self.rope_coords, **dd
-        )
-        names = {"rope": self.rope, "rel_bias": self.rel_bias}
-        return {slot: _factories[slot][name](spec) for slot, name in names.items() if name != "none"}
+def build_encoding(slot: str, name: str, spec: EncodingSpec) -> nn.Module | None:
+    check_choice(slot, name, [*_factories[slot], "none"])
+    return None if name == "none" else _factories[slot][name](spec)

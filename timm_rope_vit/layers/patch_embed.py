@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import register_notrace_module, resample_patch_embed
+from timm.layers import resample_patch_embed
 from torch import Tensor, nn
 
-from ..ops.eager import is_dynamic, is_plain
-from .checks import as_size
+from ..ops.modes import is_dynamic
+from .checks import Size, as_size
 
 
-@register_notrace_module
 class PatchEmbed(nn.Module):
     """(batch, channels, height, width) -> (batch, rows, columns, embed_dim).
 
@@ -22,8 +21,8 @@ class PatchEmbed(nn.Module):
 
     def __init__(
         self,
-        img_size: int | tuple[int, int],
-        patch_size: int | tuple[int, int],
+        img_size: Size,
+        patch_size: Size,
         in_chans: int,
         embed_dim: int,
         norm_layer: Callable[..., nn.Module] | None = None,
@@ -39,35 +38,14 @@ class PatchEmbed(nn.Module):
         self.set_input_size(img_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim != 4:
-            raise ValueError(f"Expected images of shape (batch, channels, height, width), not {list(x.shape)}.")
-        if x.shape[1] != self.proj.in_channels:
-            raise ValueError(
-                f"The model takes {self.proj.in_channels} channels in (batch, channels, height, width), but the "
-                f"input is {list(x.shape)}. Convert the images, or create the model with another in_chans."
-            )
-        tall, wide = self.patch_size
-        rows, columns = self.dynamic_feat_size((x.shape[2], x.shape[3]))
-        bottom, right = rows * tall - x.shape[2], columns * wide - x.shape[3]
-        if is_dynamic(x.shape[2], x.shape[3]) or bottom != 0 or right != 0:
-            x = F.pad(x, (0, right, 0, bottom))  # a negative amount crops
-        if not torch.jit.is_scripting():
-            # Inductor compiles a convolution's backward pass anew for every image size.
-            if torch.compiler.is_compiling() and not torch.compiler.is_exporting() and is_plain(self.proj):
-                patches = x.unflatten(3, (columns, wide)).unflatten(2, (rows, tall)).permute(0, 2, 4, 1, 3, 5)
-                return self.norm(F.linear(patches.flatten(3), self.proj.weight.flatten(1), self.proj.bias))
+        x = _whole_patches(x, self.proj.in_channels, self.patch_size, self.pad)
         return self.norm(self.proj(x).permute(0, 2, 3, 1).contiguous())
 
     def dynamic_feat_size(self, img_size: tuple[int, int]) -> tuple[int, int]:
         """The grid of patches that an image of this size gives."""
-        tall, wide = self.patch_size
-        if self.pad:
-            return (img_size[0] + tall - 1) // tall, (img_size[1] + wide - 1) // wide
-        return img_size[0] // tall, img_size[1] // wide
+        return _count(img_size[0], self.patch_size[0], self.pad), _count(img_size[1], self.patch_size[1], self.pad)
 
-    def set_input_size(
-        self, img_size: int | tuple[int, int] | None = None, patch_size: int | tuple[int, int] | None = None
-    ) -> None:
+    def set_input_size(self, img_size: Size | None = None, patch_size: Size | None = None) -> None:
         if img_size is not None:
             self.img_size = as_size("img_size", img_size)
         if patch_size is not None and (size := as_size("patch_size", patch_size)) != self.patch_size:
@@ -76,3 +54,23 @@ class PatchEmbed(nn.Module):
             self.patch_size = self.proj.kernel_size = self.proj.stride = size
         self.grid_size = self.dynamic_feat_size(self.img_size)
         self.num_patches = self.grid_size[0] * self.grid_size[1]
+
+
+def _count(side: int, patch: int, pad: bool) -> int:
+    return (side + patch - 1) // patch if pad else side // patch
+
+
+@torch.fx.wrap
+def _whole_patches(x: Tensor, channels: int, patch_size: tuple[int, int], pad: bool) -> Tensor:
+    if x.ndim != 4:
+        raise ValueError(f"Expected images of shape (batch, channels, height, width), not {list(x.shape)}.")
+    if not torch.jit.is_tracing() and x.shape[1] != channels:
+        raise ValueError(
+            f"The model takes {channels} channels in (batch, channels, height, width), but the "
+            f"input is {list(x.shape)}. Convert the images, or create the model with another in_chans."
+        )
+    tall, wide = patch_size
+    bottom, right = _count(x.shape[2], tall, pad) * tall - x.shape[2], _count(x.shape[3], wide, pad) * wide - x.shape[3]
+    if is_dynamic(list(x.shape[2:])) or bottom != 0 or right != 0:
+        x = F.pad(x, (0, right, 0, bottom))  # a negative amount crops
+    return x

@@ -1,19 +1,22 @@
 """2D rotary position encodings. Each maps a grid to angles; `Attention` does the rotating."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .checks import as_size, check_choice
+from ..ops.grid import grid_coords
+from .checks import as_size, check_choice, saved_size, size_buffer
 
 
 class _Rope(nn.Module):
     """A token's angles are its coordinates times `freqs`, (2, heads or 1, head_dim / 2), x first."""
 
     freqs: Tensor
+    train_grid: Tensor | None
 
     def __init__(
         self,
@@ -43,30 +46,23 @@ class _Rope(nn.Module):
         # Centered coordinates have no use for a training grid. Its absence keeps their checkpoints,
         # which compute another function, from loading under the other two rules.
         self.initial_grid = None if grid is None or coords == "centered" else as_size("grid", grid)
-        train_grid = None if self.initial_grid is None else torch.tensor(self.initial_grid, device=device)
+        train_grid = None if self.initial_grid is None else size_buffer(self.initial_grid, device)
         self.register_buffer("train_grid", train_grid)
+        if type(self).forward is _Rope.forward:  # a subclass's own is written for a grid alone
+            self.takes_coords = True
 
-    def forward(self, grid: tuple[int, int]) -> Tensor:
-        """Angles of a row-major grid, (height * width, heads or 1, head_dim / 2), in float32 or wider."""
-        freqs = self.freqs
-        along_x, along_y = freqs.to(torch.promote_types(freqs.dtype, torch.float32)).unbind(0)
-        y, x = self._coordinates(grid[0], 0, along_y), self._coordinates(grid[1], 1, along_x)
-        # Broadcast products, because autocast would run a matrix product in 16 bits.
-        return torch.addcmul(x.view(-1, 1, 1) * along_x, y.view(-1, 1, 1, 1), along_y).flatten(0, 1)
+    def forward(self, grid: list[int], coords: Tensor | None = None) -> Tensor:
+        """Angles in float32 or wider, (height * width, heads or 1, head_dim / 2), in row-major order.
 
-    def _coordinates(self, side: int, axis: int, like: Tensor) -> Tensor:
-        index = torch.arange(side, device=like.device, dtype=like.dtype)
-        if self.coords == "centered":
-            return 2 * math.pi * (2 * (index + 0.5) / side - 1)
-        if self.coords == "rescaled" and self.train_grid is not None:
-            return index * self.train_grid[axis] / side  # type: ignore[index]
-        return index
+        Given `coords`, (..., axes) places on the grid, the result is (..., heads or 1, head_dim / 2).
+        """
+        return _angles(self.freqs, grid, coords, self.coords, self.train_grid)
 
     def reset_parameters(self) -> None:
         with torch.no_grad():
             self.freqs.copy_(self._initial_freqs())
             if self.initial_grid is not None:
-                self.get_buffer("train_grid").copy_(torch.tensor(self.initial_grid))
+                self.get_buffer("train_grid").copy_(size_buffer(self.initial_grid))
 
     def _initial_freqs(self) -> Tensor:
         return axial_frequencies(self.head_dim, self.theta, self.axes)
@@ -90,6 +86,9 @@ class _Rope(nn.Module):
                     "Build the model with the checkpoint's rope (axial or mixed), width and num_heads."
                 )
             state_dict[prefix + "freqs"] = self._accept(saved).to(self.freqs.dtype)
+        grid = state_dict.get(prefix + "train_grid")
+        if grid is not None and not grid.is_meta:
+            state_dict[prefix + "train_grid"] = size_buffer(saved_size(grid, self.initial_grid), grid.device)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _accept(self, saved: Tensor) -> Tensor:
@@ -169,6 +168,34 @@ class MixedRope(_Rope):
         along_x, along_y = super()._initial_freqs()
         turn = 2 * math.pi * torch.rand(self.num_heads, 1, device="cpu")
         return torch.stack((along_x * turn.cos() - along_y * turn.sin(), along_x * turn.sin() + along_y * turn.cos()))
+
+
+@torch.fx.wrap
+def _angles(freqs: Tensor, grid: list[int], coords: Tensor | None, rule: str, train_grid: Tensor | None) -> Tensor:
+    if freqs.element_size() < 4:
+        _warn_of_rounding()
+        freqs = freqs.float()
+    places = (grid_coords(grid, freqs.device) if coords is None else coords).to(freqs.dtype)
+    angles: Tensor | None = None
+    for axis in range(len(grid) - 1, -1, -1):
+        at, along = places[..., axis, None, None], freqs[len(grid) - 1 - axis]
+        if rule == "centered":
+            at = 2 * math.pi * (2 * (at + 0.5) / grid[axis] - 1)
+        elif rule == "rescaled" and train_grid is not None:
+            at = at * train_grid[axis].round() / grid[axis]
+        # Broadcast products, because autocast would run a matrix product in 16 bits.
+        angles = at * along if angles is None else torch.addcmul(angles, at, along)
+    assert angles is not None
+    return angles
+
+
+@torch.compiler.assume_constant_result  # so that it warns while compiling, and breaks no graph
+def _warn_of_rounding() -> None:
+    warnings.warn(
+        "RoPE's frequencies were cast to 16 bits, which puts its angles off by tenths of a radian. Under FSDP, call "
+        "fully_shard on each block's attn.rope first, with no mixed precision policy.",
+        stacklevel=2,
+    )
 
 
 def axial_frequencies(head_dim: int, theta: float, axes: str) -> Tensor:

@@ -1,60 +1,41 @@
-"""What the ViT and the Swin share: the residual block, the stem and timm's housekeeping."""
+"""What the ViT and the Swin share: the stem, the making of a block, and timm's housekeeping."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from timm.layers import DropPath, LayerScale, register_notrace_function, trunc_normal_
+from timm.layers import LayerNorm, Mlp, RmsNorm, SwiGLUPacked, get_act_layer, trunc_normal_
 from torch import Tensor, nn
 
 from .._timm_private import update_model_input_size
-from ..layers.checks import saved_size
+from ..layers.attention import Attention, head_width
+from ..layers.block import Block
+from ..layers.checks import check_choice, saved_size, size_buffer
+from ..layers.encodings import EncodingSpec, build_encoding
 from ..layers.patch_embed import PatchEmbed
 from ..ops.resample import resample_embedding
+from .arguments import Arguments, Size
 
-register_notrace_function(resample_embedding)
+torch.fx.wrap(resample_embedding)
 
-
-class BlockBase(nn.Module):
-    """A pre-norm transformer block. Subclasses say how the attention is called."""
-
-    def __init__(
-        self,
-        dim: int,
-        attn: nn.Module,
-        mlp: nn.Module,
-        norm_layer: Callable[..., nn.Module],
-        init_values: float | None,
-        drop_path: float,
-        **dd: Any,
-    ) -> None:
-        super().__init__()
-        self.norm1 = norm_layer(dim, **dd)
-        self.attn = attn
-        self.ls1 = LayerScale(dim, init_values, **dd) if init_values else nn.Identity()
-        self.drop_path1 = DropPath(drop_path) if drop_path > 0 else nn.Identity()
-        self.norm2 = norm_layer(dim, **dd)
-        self.mlp = mlp
-        self.ls2 = LayerScale(dim, init_values, **dd) if init_values else nn.Identity()
-        self.drop_path2 = DropPath(drop_path) if drop_path > 0 else nn.Identity()
-
-    def _finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self.drop_path1(self.ls1(attended))
-        return x + self.drop_path2(self.ls2(self.mlp(self.norm2(x))))
+_NORMS = {"layernorm": LayerNorm, "rmsnorm": RmsNorm}
 
 
 class Backbone(nn.Module):
     """The part of timm's model API that does not depend on the architecture."""
 
-    def __init__(self, patch_embed: PatchEmbed, abs_pos: bool, num_classes: int, **dd: Any) -> None:
+    def __init__(self, args: Arguments, patch_embed: PatchEmbed) -> None:
         super().__init__()
-        self.in_chans = patch_embed.proj.in_channels
-        self.embed_dim = patch_embed.proj.out_channels
-        self.num_classes = num_classes
+        self.in_chans = args.in_chans
+        self.embed_dim = args.embed_dim
+        self.num_classes = args.num_classes
+        self.global_pool = args.global_pool
         self.dynamic_img_size = True
         self.patch_embed = patch_embed
-        shape = (1, patch_embed.num_patches, self.embed_dim)
-        self.pos_embed = nn.Parameter(torch.empty(shape, **dd)) if abs_pos else None
+        shape = (1, patch_embed.num_patches, args.embed_dim)
+        self.pos_embed = nn.Parameter(torch.empty(shape, **args.dd)) if args.abs_pos else None
+        self.pos_embed_antialias = args.pos_embed_antialias
         # Saved because the embedding's length does not show its height and width.
         self.register_buffer("pos_embed_grid", None)
 
@@ -62,9 +43,12 @@ class Backbone(nn.Module):
         """Images -> (batch, rows, columns, embed_dim), with the absolute embedding if there is one."""
         x = self.patch_embed(x)
         if self.pos_embed is not None:
-            embedding = resample_embedding(self.pos_embed, self.patch_embed.grid_size, (x.shape[1], x.shape[2]))
-            x = x + embedding.reshape(1, x.shape[1], x.shape[2], x.shape[3])
+            embedding = self._resampled(self.pos_embed, list(self.patch_embed.grid_size), x.shape[1:-1])
+            x = x + embedding.unflatten(1, x.shape[1:-1])
         return x
+
+    def _resampled(self, embedding: Tensor, stored: list[int], grid: list[int]) -> Tensor:
+        return resample_embedding(embedding, stored, grid, self.pos_embed_antialias)
 
     def init_weights(self, needs_reset: bool = True) -> None:
         """Initialise every parameter and buffer, as is needed after `to_empty`.
@@ -81,33 +65,80 @@ class Backbone(nn.Module):
                 reset()
         if self.pos_embed is not None:
             trunc_normal_(self.pos_embed, std=0.02)
-            self.pos_embed_grid = torch.tensor(self.patch_embed.grid_size, device=self.pos_embed.device)
+        self._record_sizes()
 
     @torch.jit.ignore
     def no_weight_decay(self) -> set[str]:
         return position_parameter_names(self)
 
-    def _resize_stem(self, img_size: int | tuple[int, int] | None, patch_size: int | tuple[int, int] | None) -> None:
+    def _resize_stem(self, img_size: Size | None, patch_size: Size | None) -> None:
         """Resize the stem and record it, so that a saved `config.json` rebuilds this model."""
         before = self.patch_embed.grid_size
         self.patch_embed.set_input_size(img_size, patch_size)
         grid = self.patch_embed.grid_size
         if self.pos_embed is not None and grid != before:
-            resampled = resample_embedding(self.pos_embed.detach(), before, grid).contiguous()
+            resampled = self._resampled(self.pos_embed.detach(), list(before), list(grid)).contiguous()
             self.pos_embed = nn.Parameter(resampled, self.pos_embed.requires_grad)
-            self.pos_embed_grid = torch.tensor(grid, device=resampled.device)
+            self._record_sizes()
         update_model_input_size(self, self.patch_embed.img_size, patch_size=patch_size)
         if img_size is not None:
             adopt_input_size(self, self.patch_embed.img_size)
 
+    def _record_sizes(self) -> None:
+        """Write the buffers that tell a checkpoint's reader the sizes of this model."""
+        if self.pos_embed is not None:
+            self.pos_embed_grid = size_buffer(self.patch_embed.grid_size, self.pos_embed.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._record_sizes()  # a cast to 16 bits would round them
+        return self
+
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         saved = state_dict.get(prefix + "pos_embed_grid")
         if saved is not None and not saved.is_meta and prefix + "pos_embed" in state_dict:
-            grid = self.patch_embed.grid_size
-            resampled = resample_embedding(state_dict[prefix + "pos_embed"], saved_size(saved), grid)
+            grid = list(self.patch_embed.grid_size)
+            resampled = self._resampled(state_dict[prefix + "pos_embed"], list(saved_size(saved, grid)), grid)
             state_dict[prefix + "pos_embed"] = resampled.contiguous()
-            state_dict[prefix + "pos_embed_grid"] = torch.tensor(grid, device=saved.device)
+            state_dict[prefix + "pos_embed_grid"] = size_buffer(grid, saved.device)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def norm_layer(args: Arguments) -> Any:
+    check_choice("norm_layer", args.norm_layer, _NORMS)
+    return partial(_NORMS[args.norm_layer], eps=args.norm_eps)
+
+
+def build_block(
+    args: Arguments, dim: int, heads: int, grid: tuple[int, int], num_prefix: int, drop_path: float
+) -> Block:
+    """A block with encodings of its own, whose training grid is `grid`."""
+    norm, dd = norm_layer(args), args.dd
+    rope_options = (args.rope_theta, args.rope_axes, args.rope_coords)
+    spec = EncodingSpec(heads, head_width(dim, heads), grid, num_prefix, *rope_options, **dd)
+    attn = Attention(
+        dim,
+        heads,
+        qkv_bias=args.qkv_bias,
+        qk_norm=args.qk_norm,
+        scale_norm=args.scale_attn_norm,
+        proj_bias=args.proj_bias,
+        attn_drop=args.attn_drop_rate,
+        proj_drop=args.proj_drop_rate,
+        num_prefix_tokens=num_prefix,
+        rope=build_encoding("rope", args.rope, spec),
+        rel_bias=build_encoding("rel_bias", args.rel_bias, spec),
+        norm_layer=norm,
+        **dd,
+    )
+    hidden = int(dim * args.mlp_ratio)
+    mlp_options: Any = {"bias": args.proj_bias, "drop": args.proj_drop_rate, **dd}
+    mlp_options["norm_layer"] = norm if args.scale_mlp_norm else None
+    if args.swiglu_mlp:
+        mlp: nn.Module = SwiGLUPacked(dim, 2 * hidden, **mlp_options)
+    else:
+        mlp = Mlp(dim, hidden, act_layer=get_act_layer(args.act_layer), **mlp_options)
+    return Block(dim, attn, mlp, norm, args.init_values, drop_path, **dd)
 
 
 def position_parameter_names(model: nn.Module) -> set[str]:

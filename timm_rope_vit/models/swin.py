@@ -1,169 +1,48 @@
 """A Swin Transformer for images of any size, with either position encoding in its windows."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from timm.layers import (
-    GELU,
-    ClassifierHead,
-    LayerNorm,
-    calculate_drop_path_rates,
-    get_device_dtype,
-    register_notrace_module,
-)
+from timm.layers import ClassifierHead, calculate_drop_path_rates, get_device_dtype
 from torch import Tensor, nn
 
-from .._timm_private import checkpoint, feature_take_indices, update_model_args
+from .._timm_private import feature_take_indices, update_model_args
 from ..layers.checks import as_size
-from ..layers.encodings import Position
-from ..layers.mlp import Mlp
 from ..layers.patch_embed import PatchEmbed
-from ..layers.window_attention import WindowAttention
-from ..ops.eager import allows_fast_paths, has_hooks, is_dynamic
-from .backbone import Backbone, BlockBase
+from ..layers.stage import PatchMerging, Stage
+from .arguments import Size, SwinArguments, WindowSize, takes
+from .backbone import Backbone, build_block, norm_layer
 
-WindowSize = int | Sequence[int] | Sequence[Sequence[int]]
-
-_SLICE_ELEMENTS = 640_000  # of a stage's input; the widest tensor of such a slice is about 10 MB
-
-
-class Block(BlockBase):
-    def forward(self, x: Tensor) -> Tensor:
-        return self._finish(x, self.attn(self.norm1(x)))
-
-
-@register_notrace_module
-class PatchMerging(nn.Module):
-    """Halve a (batch, height, width, dim) map and double its channels. Zeros complete an odd side."""
-
-    def __init__(self, dim: int, norm_layer: Callable[..., nn.Module], **dd: Any) -> None:
-        super().__init__()
-        self.norm = norm_layer(4 * dim, **dd)
-        self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False, **dd)
-
-    def forward(self, x: Tensor) -> Tensor:
-        batch, height, width, dim = x.shape
-        rows, columns = (height + 1) // 2, (width + 1) // 2
-        if is_dynamic(height, width) or height % 2 == 1 or width % 2 == 1:
-            x = F.pad(x, (0, 0, 0, 2 * columns - width, 0, 2 * rows - height))
-        # b (h dy) (w dx) c -> b h w (dx dy c)
-        x = x.reshape(batch, rows, 2, columns, 2, dim).permute(0, 1, 3, 4, 2, 5).flatten(3)
-        return self.reduction(self.norm(x))
-
-
-class Stage(nn.Module):
-    def __init__(self, downsample: nn.Module, blocks: Sequence[Block]) -> None:
-        super().__init__()
-        self.downsample = downsample
-        self.blocks = nn.Sequential(*blocks)
-        self.grad_checkpointing = False
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            if self._runs_in_slices(x):
-                return torch.cat([self._run(part) for part in x.split(max(1, _SLICE_ELEMENTS // x[0].numel()))])
-        return self._run(x)
-
-    @torch.jit.unused
-    def _runs_in_slices(self, x: Tensor) -> bool:
-        """On a CPU, a few images at a time stay in cache and reuse their memory. A hook must see the whole batch."""
-        is_inference = allows_fast_paths(x) and not self.training and not torch.is_grad_enabled()
-        is_large = is_inference and x.is_cpu and len(x) > 1 and x.numel() > _SLICE_ELEMENTS
-        return is_large and not any(has_hooks(module) for module in self.modules() if module is not self)
-
-    def _run(self, x: Tensor) -> Tensor:
-        x = self.downsample(x)
-        for block in self.blocks:
-            if self.grad_checkpointing and not torch.jit.is_scripting():
-                x = checkpoint(block, x)
-            else:
-                x = block(x)
-        return x
+_MAX_WINDOW_TOKENS = 512 * 512  # Swin-T's bias tables then take 0.6 GB
 
 
 class SwinTransformer(Backbone):
-    """Swin (v1) with RoPE, a relative bias or both, in window-local coordinates.
+    """Swin with RoPE, a relative bias or both, in window-local coordinates. It takes `SwinArguments`."""
 
-    Arguments that timm's `SwinTransformer` also has mean the same here, and the position arguments
-    are those of our `VisionTransformer`. RoPE's training grid is the window.
-
-    Args:
-        window_size: One number or (height, width) for all stages, or a list with one for each.
-    """
-
-    def __init__(
-        self,
-        *,
-        img_size: int | tuple[int, int] = 224,
-        patch_size: int | tuple[int, int] = 4,
-        in_chans: int = 3,
-        num_classes: int = 1000,
-        global_pool: str = "avg",
-        embed_dim: int = 96,
-        depths: Sequence[int] = (2, 2, 6, 2),
-        num_heads: Sequence[int] = (3, 6, 12, 24),
-        window_size: WindowSize = 7,
-        mlp_ratio: float = 4.0,
-        rope: str = "none",
-        rope_theta: float = 50.0,
-        rope_axes: str = "xy",
-        rope_coords: str = "index",
-        rel_bias: str = "none",
-        abs_pos: bool = False,
-        qkv_bias: bool = True,
-        qk_norm: bool = False,
-        init_values: float | None = None,
-        norm_eps: float = 1e-5,
-        drop_rate: float = 0.0,
-        proj_drop_rate: float = 0.0,
-        attn_drop_rate: float = 0.0,
-        drop_path_rate: float = 0.1,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        if len(depths) != len(num_heads):
-            raise ValueError(f"depths={depths} and num_heads={num_heads} need one entry each per stage.")
-        dd: dict[str, Any] = {"device": device, "dtype": dtype}
-        position = Position(rope, rope_theta, rope_axes, rope_coords, rel_bias)
-        norm = partial(LayerNorm, eps=norm_eps)
-        super().__init__(PatchEmbed(img_size, patch_size, in_chans, embed_dim, norm, **dd), abs_pos, num_classes, **dd)
-        dims = [embed_dim * 2**i for i in range(len(depths))]
-        self.window_sizes = _per_stage(window_size, len(depths))
-        self.num_features = dims[-1]
-        self.global_pool = global_pool
+    @takes(SwinArguments)
+    def __init__(self, **kwargs: Any) -> None:
+        args = SwinArguments(**kwargs)
+        if len(args.depths) != len(args.num_heads):
+            raise ValueError(f"depths={args.depths} and num_heads={args.num_heads} need one entry each per stage.")
+        norm, dd = norm_layer(args), args.dd
+        super().__init__(args, PatchEmbed(args.img_size, args.patch_size, args.in_chans, args.embed_dim, norm, **dd))
+        self.window_sizes = _per_stage(args.window_size, len(args.depths))
         self.output_fmt = "NHWC"
-
-        def block(stage: int, index: int, drop_path: float) -> Block:
-            dim, heads, window = dims[stage], num_heads[stage], self.window_sizes[stage]
-            attn = WindowAttention(
-                dim,
-                heads,
-                window,
-                shifted=index % 2 == 1,
-                qkv_bias=qkv_bias,
-                qk_norm=qk_norm,
-                attn_drop=attn_drop_rate,
-                proj_drop=proj_drop_rate,
-                norm_layer=norm,
-                **position.build(dim, heads, window, 0, **dd),
-                **dd,
-            )
-            mlp = Mlp(dim, int(dim * mlp_ratio), act_layer=GELU, drop=proj_drop_rate, **dd)
-            return Block(dim, attn, mlp, norm, init_values, drop_path, **dd)
 
         self.layers = nn.Sequential()
         self.feature_info: list[dict[str, Any]] = []
-        drop_paths: Any = calculate_drop_path_rates(drop_path_rate, list(depths), stagewise=True)
-        for i, rates in enumerate(drop_paths):
-            downsample = PatchMerging(dims[i - 1], norm, **dd) if i else nn.Identity()
-            self.layers.append(Stage(downsample, [block(i, j, rate) for j, rate in enumerate(rates)]))
+        drop_paths: Any = calculate_drop_path_rates(args.drop_path_rate, list(args.depths), stagewise=True)
+        for i, (heads, window, rates) in enumerate(zip(args.num_heads, self.window_sizes, drop_paths, strict=True)):
+            dim = self.num_features = args.embed_dim * 2**i
+            downsample = PatchMerging(dim // 2, norm, **dd) if i else nn.Identity()
+            blocks = [build_block(args, dim, heads, window, 0, rate) for rate in rates]
+            self.layers.append(Stage(downsample, blocks, heads, window, has_bias=args.rel_bias != "none"))
             reduction = max(self.patch_embed.patch_size) * 2**i
-            self.feature_info.append({"module": f"layers.{i}", "num_chs": dims[i], "reduction": reduction})
-        self.norm: nn.Module = norm(self.num_features, **dd)
-        self.head = ClassifierHead(self.num_features, num_classes, global_pool, drop_rate, input_fmt="NHWC", **dd)
+            self.feature_info.append({"module": f"layers.{i}", "num_chs": dim, "reduction": reduction})
+        self.norm = norm(dim, **dd) if args.final_norm else nn.Identity()
+        self.head = ClassifierHead(dim, args.num_classes, args.global_pool, args.drop_rate, input_fmt="NHWC", **dd)
         self.head_hidden_size = self.head.num_features
         self.init_weights(needs_reset=False)
 
@@ -210,9 +89,8 @@ class SwinTransformer(Backbone):
 
     @torch.jit.ignore
     def set_grad_checkpointing(self, enable: bool = True) -> None:
-        for module in self.modules():
-            if isinstance(module, Stage):
-                module.grad_checkpointing = enable
+        for stage in self._stages():
+            stage.grad_checkpointing = enable
 
     @torch.jit.ignore
     def get_classifier(self) -> nn.Module:
@@ -238,12 +116,19 @@ class SwinTransformer(Backbone):
             self.norm = nn.Identity().train(self.training)
         if prune_head or narrower:
             self.reset_classifier(0, "")
+        update_model_args(
+            self,
+            depths=[len(stage.blocks) for stage in self._stages()],
+            num_heads=[stage.num_heads for stage in self._stages()],
+            window_size=self.window_sizes,
+            final_norm=not isinstance(self.norm, nn.Identity),
+        )
         return take
 
     def set_input_size(
         self,
-        img_size: int | tuple[int, int] | None = None,
-        patch_size: int | tuple[int, int] | None = None,
+        img_size: Size | None = None,
+        patch_size: Size | None = None,
         window_size: WindowSize | None = None,
         window_ratio: int | None = None,
     ) -> None:
@@ -266,10 +151,17 @@ class SwinTransformer(Backbone):
         if windows != self.window_sizes:
             self.window_sizes = windows
             update_model_args(self, window_size=windows)
-            for stage, window in zip(self.layers, windows, strict=True):
-                for module in stage.modules():
-                    if isinstance(module, WindowAttention):
-                        module.set_window_size(window)
+            for stage, window in zip(self._stages(), windows, strict=True):
+                stage.set_window_size(window)
+
+    def _stages(self) -> list[Stage]:
+        """The stages, also where a trainer has wrapped them."""
+        return [module for module in self.modules() if isinstance(module, Stage)]
+
+    def _record_sizes(self) -> None:
+        super()._record_sizes()
+        for stage in self._stages():
+            stage.record_window()
 
 
 def _per_stage(window_size: Any, stages: int) -> list[tuple[int, int]]:
@@ -278,4 +170,10 @@ def _per_stage(window_size: Any, stages: int) -> list[tuple[int, int]]:
         window_size = [window_size] * stages
     if len(window_size) != stages:
         raise ValueError(f"window_size must be one size, or one for each of the {stages} stages, not {window_size}.")
-    return [as_size("window_size", window) for window in window_size]
+    windows = [as_size("window_size", window) for window in window_size]
+    if max(map(math.prod, windows)) > _MAX_WINDOW_TOKENS:
+        raise ValueError(
+            f"window_size={max(windows)} is more than {_MAX_WINDOW_TOKENS:,} tokens. It counts patches, not pixels; "
+            "7 to 32 is usual."
+        )
+    return windows

@@ -1,1 +1,1 @@
-"""Functions on tensors: rotation, attention back ends, bias layouts and windows."""
+"""Functions on tensors: layouts, attention and its kernels, rotation and resampling."""

@@ -4,6 +4,8 @@ import importlib
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+import torch
+
 AttentionBackend = Literal["auto", "sdpa", "xformers", "math"]
 RotationBackend = Literal["torch", "triton"]
 
@@ -22,7 +24,7 @@ def set_attention_backend(backend: AttentionBackend = "auto", *, rotation: Rotat
 
     Args:
         backend: `"sdpa"` is PyTorch's fused attention, `"xformers"` is `memory_efficient_attention`,
-            `"math"` is the formula in plain operations (it alone has second derivatives), and
+            `"math"` is the formula in plain operations, whose weights a hook on `attn_drop` sees, and
             `"auto"` picks between SDPA and math for each call.
         rotation: `"triton"` rotates q and k with the Triton kernel, on CUDA.
 
@@ -42,6 +44,13 @@ def set_attention_backend(backend: AttentionBackend = "auto", *, rotation: Rotat
     if rotation == "triton":
         _require("triton", "jit", "Install triton")
     selected.attention, selected.rotation = backend, rotation
+
+
+def is_math_selected() -> bool:
+    if torch.jit.is_scripting():  # a scripted model cannot read the selection
+        return False
+    else:
+        return selected.attention == "math"
 
 
 def _require(module: str, name: str, remedy: str) -> Any:

@@ -8,27 +8,27 @@ matrices are the identity.
 import torch
 from torch import Tensor
 
-from .eager import is_dynamic
+from .modes import is_dynamic, without_autocast
 
 
-def resample_embedding(embedding: Tensor, stored: tuple[int, int], grid: tuple[int, int]) -> Tensor:
-    """Resize a (1, tokens, channels) embedding as timm does: bicubic, with antialiasing."""
-    if not is_dynamic(grid[0], grid[1]) and grid[0] == stored[0] and grid[1] == stored[1]:
+def resample_embedding(embedding: Tensor, stored: list[int], grid: list[int], antialias: bool = True) -> Tensor:
+    """Resize a (1, tokens, channels) embedding as bicubic `F.interpolate` does."""
+    if not is_dynamic(grid) and list(grid) == list(stored):
         return embedding
     planes = embedding[0].t().reshape(-1, stored[0], stored[1])
-    rows = _bicubic_weights(stored[0], grid[0], embedding.device)
-    columns = _bicubic_weights(stored[1], grid[1], embedding.device)
+    rows = _bicubic_weights(stored[0], grid[0], antialias, embedding.device)
+    columns = _bicubic_weights(stored[1], grid[1], antialias, embedding.device)
     return _resample(planes, rows, columns).flatten(1).t().unsqueeze(0)
 
 
-def resample_table(table: Tensor, grid: tuple[int, int]) -> Tensor:
+def resample_table(table: Tensor, grid: list[int]) -> Tensor:
     """Stretch a (heads, 2 H - 1, 2 W - 1) table so that it covers the offsets of `grid`.
 
     An offset keeps its meaning as a fraction of the side: offset d on a side of n reads the stored
     table at d * stored / n, linearly interpolated and clamped to the table's edge.
     """
-    stored = ((table.shape[1] + 1) // 2, (table.shape[2] + 1) // 2)
-    if not is_dynamic(grid[0], grid[1]) and grid[0] == stored[0] and grid[1] == stored[1]:
+    stored = [(offsets + 1) // 2 for offsets in table.shape[1:]]
+    if not is_dynamic(grid) and list(grid) == list(stored):
         return table
     rows = _offset_weights(stored[0], grid[0], table.device)
     columns = _offset_weights(stored[1], grid[1], table.device)
@@ -37,16 +37,28 @@ def resample_table(table: Tensor, grid: tuple[int, int]) -> Tensor:
 
 def _resample(planes: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     wide = planes if planes.dtype == torch.float64 else planes.float()
-    return (rows.to(wide.dtype) @ wide @ columns.to(wide.dtype).t()).to(planes.dtype)
+    rows, columns = rows.to(wide.dtype), columns.to(wide.dtype).t()
+    if torch.jit.is_scripting():
+        return (rows @ wide @ columns).to(planes.dtype)
+    else:
+        with without_autocast(planes):
+            return (rows @ wide @ columns).to(planes.dtype)
 
 
-def _bicubic_weights(old: int, new: int, device: torch.device) -> Tensor:
-    """(new, old) weights of Keys' cubic with a = -0.5, widened by the step when shrinking."""
-    centres = (torch.arange(new, device=device).float() + 0.5) * old / new
-    width = (2 * centres[0]).clamp(min=1.0)
-    t = ((torch.arange(old, device=device).float() + 0.5 - centres[:, None]) / width).abs().clamp(max=2.0)
-    weights = torch.where(t < 1, (1.5 * t - 2.5) * t * t + 1, ((2.5 - 0.5 * t) * t - 4) * t + 2)
-    return weights / weights.sum(dim=1, keepdim=True)
+def _bicubic_weights(old: int, new: int, antialias: bool, device: torch.device) -> Tensor:
+    """(new, old) weights of Keys' cubic. PyTorch's two variants differ in its slope, its width and the edges."""
+    centres = (torch.arange(new, device=device).float()[:, None] + 0.5) * old / new
+    known = torch.arange(old, device=device).float()
+    if antialias:  # widened by the step when shrinking, and cut off at the edges
+        weights = _cubic((known + 0.5 - centres) / (2 * centres[0]).clamp(min=1.0), -0.5)
+        return weights / weights.sum(dim=1, keepdim=True)
+    taps = torch.arange(-2, old + 2, device=device).float()  # those beyond an edge read the edge
+    return (_cubic(taps + 0.5 - centres, -0.75)[:, :, None] * (taps.clamp(0, old - 1)[:, None] == known)).sum(dim=1)
+
+
+def _cubic(distance: Tensor, a: float) -> Tensor:
+    t = distance.abs().clamp(max=2.0)
+    return torch.where(t < 1, ((a + 2) * t - (a + 3)) * t * t + 1, a * (((t - 5) * t + 8) * t - 4))
 
 
 def _offset_weights(old: int, new: int, device: torch.device) -> Tensor:

@@ -1,90 +1,76 @@
-"""Rotate the channel pairs of q and k: a plain reference, and an in-place version for eager mode.
+"""Rotate the channel pairs of q and k: the formula, and an operator that does it in one pass.
 
-Both take `qkv` of shape (batch, tokens, 3, heads, head_dim) and `angles` of shape
-(batch or 1, tokens - num_prefix, heads or 1, head_dim / 2), and return q, k and v, each
-(batch, tokens, heads, head_dim). The first `num_prefix` tokens and all of v stay as they are.
+q and k are (sequences, tokens, heads, head_dim), and `angles` is (sequences or 1, tokens, heads or 1, head_dim / 2).
 """
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
-
-from .backend import selected
-from .eager import allows_fast_paths
 
 
-def rotate_qk(qkv: Tensor, angles: Tensor, num_prefix: int) -> list[Tensor]:
-    """The rotation in real arithmetic, which can be scripted, compiled and exported."""
-    angles = F.pad(angles, (0, 0, 0, 0, num_prefix, 0))  # an angle of zero is the identity
+def rotate_pairs(q: Tensor, k: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+    """The formula, in real arithmetic, which can be scripted, compiled and exported."""
     cos, sin = angles.cos(), angles.sin()
-    q, k, v = qkv.unbind(2)
-    return [_rotate_pairs(q, cos, sin), _rotate_pairs(k, cos, sin), v]
+    return _turn(q, cos, sin), _turn(k, cos, sin)
 
 
-def _rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     a, b = x[..., 0::2], x[..., 1::2]
     return torch.stack((a * cos - b * sin, a * sin + b * cos), dim=-1).flatten(3).to(x.dtype)
 
 
-def can_rotate_in_place(qkv: Tensor) -> bool:
-    """Whether `rotate_qk_` may stand in for `rotate_qk`."""
-    return allows_fast_paths(qkv) and (qkv.is_cpu or qkv.is_cuda) and qkv.numel() > 0 and qkv.is_contiguous()
+@torch.library.custom_op("timm_rope_vit::rotate", mutates_args=())
+def rotate(q: Tensor, k: Tensor, angles: Tensor, kernel: str) -> tuple[Tensor, Tensor]:
+    """`rotate_pairs` as a `"complex"` product or a `"triton"` launch. Its backward pass keeps only the outputs."""
+    if kernel == "triton":
+        from .rotation_triton import launch
+
+        q, k = launch(q, k, angles)
+        return q, k
+    angles = angles.to(torch.promote_types(q.dtype, torch.float32))
+    turns = torch.complex(angles.cos(), angles.sin())  # torch.polar is not vectorised on a CPU
+    return _multiply(q, turns), _multiply(k, turns)
 
 
-def rotate_qk_(qkv: Tensor, angles: Tensor, num_prefix: int) -> list[Tensor]:
-    """The rotation in place. It consumes `qkv`: use only the returned views of it afterwards."""
-    if torch.is_grad_enabled():
-        return list(_RotateAndSplit.apply(qkv, angles, num_prefix))
-    _turn_(qkv, angles, num_prefix)
-    return list(qkv.unbind(2))
+def _multiply(x: Tensor, turns: Tensor) -> Tensor:
+    wide = turns.dtype.to_real()
+    product = torch.empty(x.shape, dtype=wide, device=x.device)
+    holds_complex = x.stride(-1) == 1 and not any(step % 2 for step in (*x.stride()[:-1], x.storage_offset()))
+    source = x if x.dtype == wide and holds_complex else product.copy_(x)
+    torch.mul(source.view(turns.dtype), turns, out=product.view(turns.dtype))
+    return product.to(x.dtype)
 
 
-class _RotateAndSplit(torch.autograd.Function):
-    """Splitting here lets `backward` pack the three gradients into a buffer that it may overwrite.
-
-    `qkv` is not marked dirty, as nothing reads it again: a linear layer returns a view, and autograd
-    would replay a dirty view with two more copies of the gradient.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, angles: Tensor, num_prefix: int) -> tuple[Tensor, ...]:
-        _turn_(qkv, angles, num_prefix)
-        ctx.num_prefix = num_prefix
-        # Attention keeps the rotated q and k for its own backward, so saving them costs nothing.
-        ctx.save_for_backward(angles, qkv.detach() if ctx.needs_input_grad[1] else None)
-        return qkv.unbind(2)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        angles, rotated = ctx.saved_tensors
-        grad = torch.stack(grads, dim=2).contiguous()
-        grad_angles = _turn_(grad, -angles, ctx.num_prefix, rotated)
-        return grad, None if grad_angles is None else grad_angles.sum_to_size(angles.shape), None
+@rotate.register_fake
+def _(q: Tensor, k: Tensor, angles: Tensor, kernel: str) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape)
 
 
-def _turn_(qkv: Tensor, angles: Tensor, num_prefix: int, rotated: Tensor | None = None) -> Tensor | None:
-    """Turn the pairs of q and k in place.
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _, _, angles, ctx.kernel = inputs
+    # Attention keeps the rotated q and k for its own backward pass, so saving them costs nothing.
+    ctx.save_for_backward(angles, *output if angles.requires_grad else ())
 
-    In the backward pass `qkv` is the gradient. Given `rotated`, the forward's output, this also
-    returns the gradient of the angles, (batch, tokens - num_prefix, heads, head_dim / 2).
-    """
-    if selected.rotation == "triton":
-        from .rotation_triton import turn_
 
-        return turn_(qkv, angles, num_prefix, rotated)
+def _backward(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, ...]:
+    angles, *rotated = ctx.saved_tensors
+    if not rotated:
+        return *rotate(grad_q, grad_k, -angles, ctx.kernel), None, None
+    if ctx.kernel == "triton" and not torch.is_grad_enabled():  # the fused launch has no derivative of its own
+        from .rotation_triton import rotate_back
 
-    qk = qkv[:, num_prefix:, :2]
-    wide = qk.to(torch.promote_types(qk.dtype, torch.float32))  # qk itself, unless it is 16-bit
-    grad_angles = None
-    if rotated is not None:
-        y = rotated[:, num_prefix:, :2]
-        grad_angles = (y[..., 0::2] * wide[..., 1::2] - y[..., 1::2] * wide[..., 0::2]).sum(2)
-    turns = torch.complex(angles.cos(), angles.sin())  # torch.polar is not vectorised on CPU
-    torch.view_as_complex(wide.unflatten(-1, (-1, 2))).mul_(turns.unsqueeze(2))
-    if wide is not qk:
-        qk.copy_(wide)
-    return grad_angles
+        grad_q, grad_k, grad_angles = rotate_back(grad_q, grad_k, -angles, *rotated)
+    else:
+        grad_angles = _cross(rotated[0], grad_q) + _cross(rotated[1], grad_k)
+        grad_q, grad_k = rotate(grad_q, grad_k, -angles, ctx.kernel)
+    return grad_q, grad_k, grad_angles.sum_to_size(angles.shape), None
+
+
+def _cross(y: Tensor, grad: Tensor) -> Tensor:
+    """The gradient of each pair's angle, from the rotated pair and its gradient."""
+    grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    return torch.addcmul(y[..., 0::2] * grad[..., 1::2], y[..., 1::2], grad[..., 0::2], value=-1)
+
+
+rotate.register_autograd(_backward, setup_context=_save)

@@ -1,101 +1,84 @@
 """Shifted windows as index arithmetic: padding, shift and partition are one gather, as is their inverse."""
 
-from functools import lru_cache
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from .eager import allows_fast_paths, is_dynamic
-from .grid import row_and_column
+from .grid import grid_coords, ravel, unravel, volume
+from .layout import Layout, Windows, additive, shared_offsets
+from .modes import is_dynamic
 
 
-class Windows(NamedTuple):
-    """Where the tokens of a row-major map go, in windows of `slots` tokens each."""
+def window_layouts(x: Tensor, window: list[int], has_bias: bool = False) -> list[Layout]:
+    """The layouts of a (batch, *sides, dim) map in plain and in shifted windows.
 
-    token_of_slot: Tensor  # (windows, slots); padding repeats a real token, and its output is dropped
-    slot_of_token: Tensor  # (height * width,) into the flattened (windows, slots)
-    mask: Tensor | None  # (windows, 1, slots, slots), true where a query may see a key; None if all may
-    positions: Tensor | None  # (1, slots) within the full window, if the map is smaller than one
-
-
-def windows_of(x: Tensor, window: tuple[int, int], shifted: bool) -> Windows:
-    """The windows of a (batch, height, width, dim) map."""
-    size = (x.shape[1], x.shape[2])
-    if not torch.jit.is_scripting():
-        # A CUDA graph would go on reading a plan after the cache had freed it.
-        if allows_fast_paths(x) and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return _cached_plan(size, window, shifted, x.device)
-    return _plan(size, window, shifted, x.device)
-
-
-@lru_cache(maxsize=32)
-@torch.inference_mode(False)  # a later training step saves the same indices for its backward pass
-def _cached_plan(size: tuple[int, int], window: tuple[int, int], shifted: bool, device: torch.device) -> Windows:
-    """A plan takes some 70 small kernels, which is more than the rest of a block launches."""
-    return _plan(size, window, shifted, device)
+    The grid is always the full window, so on a smaller map an offset keeps its angle and its bias.
+    """
+    sides, grid = list(x.shape[1:-1]), list(window)
+    dynamic = is_dynamic(sides)
+    span = grid if dynamic else [min(side, full) for side, full in zip(sides, grid)]  # noqa: B905
+    coords = grid_coords(span, x.device)[None]
+    offsets = shared_offsets(coords, grid, 0) if has_bias else None
+    layouts: list[Layout] = []
+    for shifted in [False, True]:
+        windows, region = _plan(sides, span, coords, shifted and (dynamic or sides != span))
+        mask: Tensor | None = None
+        if region is not None:
+            mask = additive(region[:, None, :, None] == region[:, None, None, :], x).repeat(x.shape[0], 1, 1, 1)
+        layouts.append(Layout(grid, coords, span == grid, 0, offsets, mask, None, windows))
+    return layouts
 
 
-def _plan(size: tuple[int, int], window: tuple[int, int], shifted: bool, device: torch.device) -> Windows:
+def into_windows(x: Tensor, layout: Layout) -> Tensor:
+    """(batch, *sides, dim) -> (batch * windows, slots, dim), if the layout has windows."""
+    windows = layout.windows
+    if windows is None:
+        return x
+    count, slots = windows.token_of_slot.shape
+    tokens = x.flatten(1, -2).index_select(1, windows.token_of_slot.flatten())
+    return tokens.reshape(x.shape[0] * count, slots, x.shape[-1])
+
+
+def out_of_windows(y: Tensor, layout: Layout, x: Tensor) -> Tensor:
+    """The inverse of `into_windows(x, layout)`."""
+    windows = layout.windows
+    if windows is None:
+        return y
+    slots = y.reshape(x.shape[0], windows.token_of_slot.numel(), x.shape[-1])
+    return slots.index_select(1, windows.slot_of_token).reshape(x.shape)
+
+
+def _plan(sides: list[int], span: list[int], slot_coords: Tensor, shifted: bool) -> tuple[Windows, Tensor | None]:
     """Pad a map to whole windows, then roll it by half a window along each side longer than one.
 
-    Tokens that the roll brings together from opposite edges are masked from each other. Padding
-    sees only padding, so that no row of the mask is empty.
+    The second result, (windows, slots), numbers the regions within which slots see each other, if
+    there are several: the roll joins tokens from opposite edges, and padding sees only padding.
     """
-    height, width = size
-    span = window
-    needs_mask = True
-    positions: Tensor | None = None
-    if not is_dynamic(height, width):
-        span = (min(height, window[0]), min(width, window[1]))
-        rolls = shifted and (height > window[0] or width > window[1])
-        needs_mask = rolls or height % span[0] != 0 or width % span[1] != 0
-        if span[0] != window[0] or span[1] != window[1]:
-            rows, columns = torch.arange(span[0], device=device), torch.arange(span[1], device=device)
-            positions = (rows[:, None] * window[1] + columns).reshape(1, -1)
-
-    across = (width + span[1] - 1) // span[1]
-    count = (height + span[0] - 1) // span[0] * across
+    device, dynamic, tokens = slot_coords.device, is_dynamic(sides), volume(sides)
+    counts = [(side + step - 1) // step for side, step in zip(sides, span)]  # noqa: B905
+    count = volume(counts)
     if not torch.jit.is_scripting():
-        if torch.compiler.is_compiling() and is_dynamic(height, width):
+        if dynamic and not torch.jit.is_tracing():
             # PyTorch specialises a graph on a length of one. A spare window, whose output is dropped, avoids that.
             count = torch.sym_max(count, 2)  # type: ignore[assignment]
-    slots = span[0] * span[1]
-    window_y, window_x = row_and_column(torch.arange(count, device=device)[:, None], across)
-    slot_y, slot_x = row_and_column(torch.arange(slots, device=device), span[1])
-    shift_y, shift_x = _shift(height, window[0], shifted, device), _shift(width, window[1], shifted, device)
-    y, wrapped_y = _unroll(window_y * span[0] + slot_y, height, span[0], shift_y)
-    x, wrapped_x = _unroll(window_x * span[1] + slot_x, width, span[1], shift_x)
-    real = (y < height) & (x < width)
+    index = torch.arange(count, device=device)[:, None]
+    window_coords = unravel(index, counts)  # (windows, 1, axes)
 
-    mask: Tensor | None = None
-    if needs_mask:
-        region = torch.where(real, 2 * wrapped_y + wrapped_x, -1)
-        mask = region[:, None, :, None] == region[:, None, None, :]
+    is_real, region = index < volume(counts), torch.zeros_like(index)
+    coords: list[Tensor] = []  # each (windows, slots)
+    for axis, side in enumerate(sides):
+        at, padded = window_coords[..., axis] * span[axis] + slot_coords[..., axis], counts[axis] * span[axis]
+        if shifted:
+            # Decided by a tensor, so that one recorded graph serves maps on both sides of the window's size.
+            at = at + (torch.ones_like(index) * side > span[axis]).long() * (span[axis] // 2)
+            wraps = (at >= padded).long()
+            at, region = at - wraps * padded, 2 * region + wraps
+        is_real = is_real & (at < side)
+        coords.append(at)
 
-    token_y, token_x = row_and_column(torch.arange(height * width, device=device), width)
-    rolled_y = _roll(token_y, height, span[0], shift_y)
-    rolled_x = _roll(token_x, width, span[1], shift_x)
-    window_of_token = rolled_y // span[0] * across + rolled_x // span[1]
-    slot_of_token = window_of_token * slots + rolled_y % span[0] * span[1] + rolled_x % span[1]
-    return Windows(torch.where(real, y * width + x, 0), slot_of_token, mask, positions)
-
-
-def _shift(side: int, window: int, shifted: bool, device: torch.device) -> Tensor:
-    # Decided by a tensor, so that one captured graph serves maps on both sides of the window size.
-    longer = torch.ones([1], dtype=torch.long, device=device) * side > window
-    return longer.long() * (window // 2 if shifted else 0)
-
-
-def _padded(side: int, span: int) -> int:
-    return (side + span - 1) // span * span
-
-
-def _unroll(rolled: Tensor, side: int, span: int, shift: Tensor) -> tuple[Tensor, Tensor]:
-    """Coordinates on the padded map, and 1 where the roll carried them over its edge."""
-    wrapped = (rolled + shift >= _padded(side, span)).long()
-    return rolled + shift - wrapped * _padded(side, span), wrapped
-
-
-def _roll(coordinate: Tensor, side: int, span: int, shift: Tensor) -> Tensor:
-    return coordinate - shift + (coordinate < shift).long() * _padded(side, span)
+    token = torch.where(is_real, ravel(torch.stack(coords, dim=-1), sides), tokens)  # padding goes past the end
+    slots = torch.arange(token.numel(), device=device)
+    slot_of_token = torch.zeros([tokens + 1], dtype=torch.long, device=device).scatter(0, token.flatten(), slots)
+    windows = Windows(token * is_real, slot_of_token[:-1])
+    if dynamic or shifted or token.numel() != tokens:
+        return windows, torch.where(is_real, region, -1)
+    return windows, None

@@ -6,13 +6,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from timm_rope_vit import Attention, RelativeBias
-from timm_rope_vit.ops import bias
+from timm_rope_vit.ops import blockwise
+from timm_rope_vit.ops.attention import attention_logits
+from timm_rope_vit.ops.layout import grid_layout
 
 
 class LargestAllocation(TorchDispatchMode):
     elements = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "timm_rope_vit":  # look inside
+            with self:
+                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args)
         result = func(*args, **kwargs or {})
         for tensor in filter(torch.is_tensor, tree_leaves(result)):
             self.elements = max(self.elements, tensor.untyped_storage().nbytes() // tensor.element_size())
@@ -36,7 +41,7 @@ def test_a_large_grid_neither_makes_nor_keeps_a_tokens_by_tokens_tensor(attn_dro
         with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
             y = attn(torch.randn(1, tokens, 8), (48, 48))
         y.sum().backward()
-    assert largest.elements < tokens**2 / 5
+    assert 100 * tokens < largest.elements < tokens**2 / 5
     assert sum(tensor.untyped_storage().nbytes() // 4 for tensor in saved.values()) < 150 * tokens
 
 
@@ -69,9 +74,30 @@ def test_blocks_match_the_dense_bias_under_autocast():
 
 @pytest.mark.parametrize("table_heads", [1, 3])
 def test_blocks_too_large_for_all_heads_match_the_dense_bias(table_heads, monkeypatch):
-    monkeypatch.setattr(bias, "_MAX_CPU_BLOCK_BYTES", 2 * 4 * 200 * 651)  # two heads, then the third
-    shapes = [(2, 3, 651, 4)] * 3 + [(table_heads, 51, 49), (table_heads, 3)]
+    monkeypatch.setattr(blockwise, "_MAX_CPU_BLOCK_BYTES", 2 * 4 * 200 * 651)  # two heads, then the third
+    shapes = [(2, 651, 3, 4)] * 3 + [(table_heads, 51, 49), (table_heads, 3)]
     q, k, v, table, prefix = inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    blocks = bias.attend_in_blocks(q, k, v, table, prefix, (26, 25), 0.5, 0.0)
-    dense = (0.5 * q @ k.mT + bias.dense_bias(table, prefix, (26, 25), 1, None)).softmax(dim=-1) @ v
+    blocks = blockwise.attend_in_blocks(q, k, v, table, prefix, 0.5, 0.0, "sdpa")
+    weights = attention_logits(q, k, None, table, prefix, grid_layout(q, [26, 25], 1), 0.5).softmax(dim=-1)
+    dense = torch.einsum("bhqk,bkhd->bqhd", weights, v)
     assert_close((blocks, *gradients(blocks, inputs)), (dense, *gradients(dense, inputs)))
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_the_operators_pass_opcheck(dropout):
+    shapes = [(2, 13, 2, 4)] * 3 + [(2, 5, 7), (2, 3)]
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    options = (torch.tensor(7) if dropout else None, 0.5, dropout)
+    torch.library.opcheck(torch.ops.timm_rope_vit.attend_in_blocks, (*inputs, *options, "sdpa"))
+    detached = [tensor.detach() for tensor in (inputs[0], *inputs)]
+    torch.library.opcheck(torch.ops.timm_rope_vit.attend_in_blocks_backward, (*detached, *options))
+
+
+def test_blocks_drop_their_share_and_need_no_devices_random_state(monkeypatch):
+    monkeypatch.delattr("torch.utils.checkpoint.get_device_states")  # it fails on MPS
+    monkeypatch.delattr("torch.random.fork_rng")
+    q, v = torch.zeros(8, 32, 4, 32), torch.eye(32)[:, None].repeat(8, 1, 4, 1).requires_grad_()
+    weights = blockwise.attend_in_blocks(q, q, v, torch.zeros(1, 7, 15), torch.zeros(1, 3), 1.0, 0.25, "sdpa")
+    assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
+    assert_close(weights.max(), torch.tensor(1 / 32 / 0.75))
+    assert_close(torch.autograd.grad(weights.sum(), v)[0][..., 0], weights.sum(dim=1).transpose(1, 2))

@@ -1,0 +1,140 @@
+"""What the chooser says for devices that this machine may lack, and that models really take what it says."""
+
+import itertools
+
+import pytest
+import torch
+from support import TINY, gradients, small
+from torch._subclasses import FakeTensorMode
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from timm_rope_vit import Attention, MixedRope, RelativeBias, set_attention_backend
+from timm_rope_vit.ops.paths import Facts, Path, choose
+
+PLAIN = Facts("auto", "torch", "eager", "cuda", False, 8, 197, 6, False, False, False, False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, Path("complex", "sdpa")),
+        ({"backend": "xformers"}, Path("complex", "xformers")),
+        ({"backend": "math", "rotation": "triton"}, Path("reference", "reference")),
+        ({"mode": "transform"}, Path("reference", "reference")),
+        ({"mode": "compile", "trains_qkv": True}, Path("reference", "sdpa")),
+        ({"mode": "compile", "rotation": "triton"}, Path("triton", "sdpa")),
+        (
+            {"mode": "export", "rotation": "triton", "bias_is_grid_table": True, "tokens": 4097},
+            Path("reference", "sdpa"),
+        ),
+        ({"trains_qkv": True, "trains_bias": True}, Path("complex", "sdpa", adds_second_order=True)),
+        ({"device": "cpu", "trains_qkv": True, "trains_bias": True}, Path("complex", "float32")),
+        ({"device": "cpu", "trains_qkv": True, "is_16_bit": True, "tokens": 49}, Path("complex", "float32")),
+        ({"device": "cpu", "sequences": 66_000}, Path("complex", "sdpa")),
+        ({"bias_is_grid_table": True}, Path("complex", "sdpa")),
+        (
+            {"device": "mps", "bias_is_grid_table": True, "tokens": 4097, "has_dropout": True},
+            Path("reference", "sdpa", in_blocks=True),
+        ),
+    ],
+)
+def test_choices(changes, expected):
+    assert choose(PLAIN._replace(**changes)) == expected
+
+
+@pytest.mark.parametrize("mode", ["eager", "compile"])
+def test_no_fused_cuda_kernel_gets_what_crashes_it(mode):
+    options = {"backend": ["auto", "sdpa", "xformers"], "sequences": [8, 65_536], "tokens": [49, 4097]}
+    options |= dict.fromkeys(
+        ["is_16_bit", "has_dropout", "bias_is_grid_table", "trains_qkv", "trains_bias"], (False, True)
+    )
+    for values in itertools.product(*options.values()):
+        facts = PLAIN._replace(mode=mode, **dict(zip(options, values, strict=True)))
+        path = choose(facts)
+        if path.kernel != "reference":
+            assert path.splits_batch == (facts.sequences > 65_535)
+            assert not (path.in_blocks and path.splits_batch)
+            assert path.in_blocks or facts.trains_qkv or not facts.trains_bias  # blocks have their own backward pass
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.overloadpacket.__name__)
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_a_model_takes_the_fast_paths(name):
+    model = small(name)
+    with torch.no_grad(), Operators() as seen:
+        model(torch.randn(2, 3, 104, 104))
+    blocks = 4 if name.startswith("swin") else 2
+    kernel = "attend_in_blocks" if name == "vit_relbias_tiny" else "_scaled_dot_product_flash_attention_for_cpu"
+    assert seen.names.count(kernel) == blocks
+    assert seen.names.count("rotate") == blocks * ("rope" in name)
+    assert "_softmax" not in seen.names
+
+
+@pytest.mark.parametrize("name", ["vit_relbias_tiny", "swin_relbias_tiny"])
+def test_what_blocks_share_is_made_once_per_pass(name):
+    """Indices and masks come from comparisons and aranges, of which more blocks must need no more."""
+    counts = []
+    for depth in (2, 4):
+        model = small(name, rope="axial", **{"depths": [depth, depth]} if "swin" in name else {"depth": depth})
+        with Operators() as seen:
+            model(torch.randn(2, 3, 16, 16))
+        counts.append(sum(map(seen.names.count, ("arange", "eq", "lt", "where", "sub"))))
+    assert counts[0] == counts[1] > 0
+
+
+def compiled_calls(layer, *inputs):
+    """The calls that `torch.compile` records, by name."""
+    calls = []
+
+    def backend(graph, example):
+        calls.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    return torch.compile(layer, backend=backend, fullgraph=True)(*inputs), " ".join(calls)
+
+
+@pytest.fixture
+def as_on_cuda(monkeypatch):
+    monkeypatch.setattr("timm_rope_vit.ops.attention.choose", lambda facts: choose(facts._replace(device="cuda")))
+
+
+def test_compile_splits_a_batch_that_cuda_cannot_launch(as_on_cuda):
+    layer, x = Attention(4, 1), torch.randn(66_000, 2, 4)
+    y, calls = compiled_calls(layer, x, (1, 2))
+    assert calls.count("scaled_dot_product_attention") == 2
+    assert_close(y[-3:], layer(x[-3:], (1, 2)))
+
+
+def test_compile_keeps_a_bias_that_trains_alone_from_cudas_kernel(as_on_cuda):
+    layer = Attention(4, 1, rel_bias=RelativeBias(1, 2)).requires_grad_(False)
+    layer.rel_bias.requires_grad_()
+    assert "scaled_dot_product_attention" not in compiled_calls(layer, torch.randn(2, 4, 4), (2, 2))[1]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="runs interpreted")
+def test_compile_keeps_the_triton_rotation_and_the_blocks():
+    pytest.importorskip("triton")
+    layer, x = Attention(8, 1, rope=MixedRope(8, 1), rel_bias=RelativeBias(1, 3)), torch.randn(1, 650, 8)
+    expected = layer(x, (26, 25))
+    set_attention_backend(rotation="triton")
+    y, calls = compiled_calls(layer, x, (26, 25))
+    assert "timm_rope_vit.rotate" in calls
+    assert "timm_rope_vit.attend_in_blocks" in calls
+    assert_close((y, *gradients(y, layer.parameters())), (expected, *gradients(expected, layer.parameters())))
+
+
+def test_indices_are_checked_without_reading_them_on_the_host():
+    with FakeTensorMode():  # reading a fake tensor's value raises
+        layer = Attention(8, 1, rope=MixedRope(8, 1), rel_bias=RelativeBias(1, 3))
+        assert layer(torch.zeros(2, 4, 8), (3, 3), keep_indices=torch.zeros(2, 4).long()).shape == (2, 4, 8)

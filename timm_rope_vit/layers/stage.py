@@ -1,0 +1,93 @@
+"""A Swin stage: halve the map, then run blocks in plain and shifted windows by turns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._timm_private import checkpoint
+from ..ops.modes import is_dynamic
+from ..ops.windows import window_layouts
+from .attention import Attention
+from .checks import saved_size, size_buffer
+
+torch.fx.wrap(window_layouts)
+
+
+class PatchMerging(nn.Module):
+    """Halve a (batch, height, width, dim) map and double its channels. Zeros complete an odd side."""
+
+    def __init__(self, dim: int, norm_layer: Callable[..., nn.Module], **dd: Any) -> None:
+        super().__init__()
+        self.norm = norm_layer(4 * dim, **dd)
+        self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False, **dd)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.reduction(self.norm(_stack_neighbours(x)))
+
+
+@torch.fx.wrap
+def _stack_neighbours(x: Tensor) -> Tensor:
+    batch, height, width, dim = x.shape
+    rows, columns = (height + 1) // 2, (width + 1) // 2
+    if is_dynamic([height, width]) or height % 2 == 1 or width % 2 == 1:
+        x = F.pad(x, (0, 0, 0, 2 * columns - width, 0, 2 * rows - height))
+    # b (h dy) (w dx) c -> b h w (dx dy c)
+    return x.reshape(batch, rows, 2, columns, 2, dim).permute(0, 1, 3, 4, 2, 5).flatten(3)
+
+
+class Stage(nn.Module):
+    def __init__(
+        self,
+        downsample: nn.Module,
+        blocks: Sequence[nn.Module],
+        num_heads: int,
+        window: tuple[int, int],
+        has_bias: bool,
+    ) -> None:
+        super().__init__()
+        self.downsample = downsample
+        self.blocks = nn.ModuleList(blocks)
+        self.num_heads = num_heads
+        self.window_size = window
+        self.has_bias = has_bias
+        self.grad_checkpointing = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.downsample(x)
+        layouts = window_layouts(x, list(self.window_size), self.has_bias)
+        for i, block in enumerate(self.blocks):
+            if self.grad_checkpointing and not torch.jit.is_scripting():
+                x = checkpoint(block, x, layouts[i % 2])
+            else:
+                x = block(x, layouts[i % 2])
+        return x
+
+    def set_window_size(self, window: tuple[int, int]) -> None:
+        self.window_size = window
+        self.record_window()
+        for module in self.modules():
+            if callable(resize := getattr(module, "set_grid", None)):
+                resize(window)
+
+    def record_window(self) -> None:
+        """Save the window with each attention, so that loading can refuse another: no weight's shape shows it."""
+        for module in self.modules():
+            if isinstance(module, Attention):
+                module.register_buffer("window", size_buffer(self.window_size, next(module.parameters()).device))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        for key, saved in state_dict.items():
+            if key.startswith(prefix) and key.endswith(".attn.window") and not saved.is_meta:
+                if (window := saved_size(saved, self.window_size)) != self.window_size:
+                    raise ValueError(
+                        f"{prefix[:-1]} was trained with window_size={window}, but the model has {self.window_size}. "
+                        "Build it with the first; set_input_size(window_size=...) then changes the window."
+                    )
+                state_dict[key] = size_buffer(window, saved.device)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def extra_repr(self) -> str:
+        return f"window_size={self.window_size}"

@@ -1,0 +1,120 @@
+"""The arguments of the backbones. All are JSON values, and those that timm also has mean the same here.
+
+A saved `config.json` holds only the arguments that its author passed, so a default must never change.
+"""
+
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from types import UnionType
+from typing import Any, get_args, get_origin
+
+import torch
+
+from ..layers.checks import Size
+
+WindowSize = Size | Sequence[Size]
+
+
+@dataclass(kw_only=True)
+class Arguments:
+    """What both backbones take."""
+
+    img_size: Size = 224  # sizes the learned tables and sets the training grid; it constrains no input
+    patch_size: Size = 16
+    in_chans: int = 3
+    num_classes: int = 1000
+    global_pool: str = "token"
+    embed_dim: int = 768
+    final_norm: bool = True
+
+    rope: str = "none"  # "axial", "mixed" or a registered name
+    rope_theta: float = 100.0
+    rope_axes: str = "xy"  # the first axis takes the first half of the channel pairs
+    rope_coords: str = "index"  # or "rescaled" or "centered"; see `AxialRope`
+    rel_bias: str = "none"  # "table" or a registered name
+    abs_pos: bool = False  # add a learned absolute embedding to the patches
+    pos_embed_antialias: bool = True  # when it is resampled; timm does, and transformers does not
+
+    mlp_ratio: float = 4.0
+    qkv_bias: bool = True
+    qk_norm: bool = False
+    proj_bias: bool = True
+    scale_attn_norm: bool = False
+    scale_mlp_norm: bool = False
+    swiglu_mlp: bool = False  # gate the MLP with SiLU; `mlp_ratio` is its width after the gate
+    init_values: float | None = 1e-5  # starting layer scale; 0 or None builds none
+    norm_layer: str = "layernorm"  # or "rmsnorm"
+    norm_eps: float = 1e-6
+    act_layer: str = "gelu"
+
+    drop_rate: float = 0.0
+    proj_drop_rate: float = 0.0
+    attn_drop_rate: float = 0.0
+    drop_path_rate: float = 0.0
+    device: torch.device | str | None = None
+    dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            setattr(self, field.name, _meaning(field.name, getattr(self, field.name), field.type))
+
+    @property
+    def dd(self) -> dict[str, Any]:
+        return {"device": self.device, "dtype": self.dtype}
+
+
+@dataclass(kw_only=True)
+class VitArguments(Arguments):
+    depth: int = 12
+    num_heads: int = 12
+    class_token: bool = True
+    reg_tokens: int = 0
+    pre_norm: bool = False
+    fc_norm: bool | None = None
+    pool_include_prefix: bool = False
+    dynamic_img_pad: bool = True  # complete the last patches with zeros; false drops them
+    pos_drop_rate: float = 0.0
+    patch_drop_rate: float = 0.0
+
+
+@dataclass(kw_only=True)
+class SwinArguments(Arguments):
+    depths: Sequence[int] = (2, 2, 6, 2)
+    num_heads: Sequence[int] = (3, 6, 12, 24)
+    window_size: WindowSize = 7  # one number or (height, width) for all stages, or a list with one for each
+    patch_size: Size = 4
+    global_pool: str = "avg"
+    embed_dim: int = 96
+    rope_theta: float = 50.0
+    init_values: float | None = None
+    norm_eps: float = 1e-5
+    drop_path_rate: float = 0.1
+
+
+def takes(arguments: type[Arguments]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Show these arguments, in place of `**kwargs`, to `help` and `inspect.signature`."""
+
+    def sign(init: Any) -> Callable[..., None]:
+        init.__signature__ = inspect.signature(arguments.__init__)
+        return init
+
+    return sign
+
+
+def _meaning(name: str, value: Any, annotation: Any) -> Any:
+    """Read a value that arrived as text, as `--model-kwargs abs_pos=false` and YAML's `1e-5` do."""
+    options = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+    if not isinstance(value, str) or str in options:
+        return value
+    kinds = {list if get_origin(option) is Sequence else option for option in options}
+    try:
+        meaning = json.loads(value.lower().replace("none", "null").replace("(", "[").replace(")", "]"))
+    except ValueError:
+        meaning = value
+    if type(meaning) not in kinds and not (type(meaning) is int and float in kinds):
+        words = {bool: "true or false", int: "a whole number", float: "a number", list: "a list such as [2, 4]"}
+        wanted = " or ".join(word for kind, word in words.items() if kind in kinds) or "a torch.dtype"
+        raise ValueError(f"{name} must be {wanted}, not the text {value!r}.")
+    return meaning

@@ -1,0 +1,70 @@
+"""The one place that decides how attention runs. It is a pure function, so a CPU can ask what CUDA would do."""
+
+from typing import Literal, NamedTuple
+
+from .backend import AttentionBackend, RotationBackend
+from .modes import Mode
+
+CUDA_GRID_LIMIT = 65_535  # several kernels put the batch and the heads on grid axes of this length
+MAX_DENSE_TOKENS = 600  # up to here the whole bias is small, and one attention call is fastest
+_MAX_WINDOW_TOKENS = 64
+
+Rotation = Literal["reference", "complex", "triton"]
+Kernel = Literal["reference", "float32", "sdpa", "xformers"]
+
+
+class Facts(NamedTuple):
+    backend: AttentionBackend
+    rotation: RotationBackend
+    mode: Mode
+    device: str  # its type
+    is_16_bit: bool
+    sequences: int
+    tokens: int
+    heads: int
+    has_dropout: bool
+    bias_is_grid_table: bool  # a table of offsets over a whole grid is all that is added to the logits
+    trains_qkv: bool
+    trains_bias: bool
+
+
+class Path(NamedTuple):
+    rotation: Rotation
+    kernel: Kernel  # "float32" is the reference in at least that precision
+    in_blocks: bool = False  # a few rows of queries at a time, so that the bias is never whole
+    splits_batch: bool = False
+    adds_second_order: bool = False  # the kernel's backward pass cannot be differentiated, so the reference's is
+
+
+def choose(facts: Facts) -> Path:
+    # Custom operators and fused kernels have no rules for vmap or forward-mode derivatives.
+    if facts.backend == "math" or facts.mode == "transform":
+        return Path("reference", "reference")
+    fused: Kernel = "xformers" if facts.backend == "xformers" else "sdpa"
+    # An exported graph must run without this package, and at sizes other than its example's.
+    if facts.mode == "export":
+        return Path("reference", fused)
+    if facts.sequences == 0:
+        return Path("reference", "reference")
+
+    rotation = _rotation(facts)
+    second_order = facts.mode == "eager" and (facts.trains_qkv or facts.trains_bias)
+    splits_batch = facts.device == "cuda" and facts.sequences > CUDA_GRID_LIMIT
+    if facts.bias_is_grid_table and not splits_batch and facts.tokens > MAX_DENSE_TOKENS:
+        return Path(rotation, fused, in_blocks=True, adds_second_order=second_order)
+    if facts.device == "cpu" and facts.backend == "auto":
+        # The fused CPU kernel has no bias gradient, no dropout, and a slow 16-bit backward pass on windows.
+        trains_16_bit_window = facts.trains_qkv and facts.is_16_bit and facts.tokens <= _MAX_WINDOW_TOKENS
+        if facts.trains_bias or facts.has_dropout or trains_16_bit_window:
+            return Path(rotation, "float32")
+    # CUDA's kernels keep no state for the backward pass if only the bias needs one.
+    if facts.device == "cuda" and ((facts.trains_bias and not facts.trains_qkv) or facts.heads > CUDA_GRID_LIMIT):
+        return Path(rotation, "reference")
+    return Path(rotation, fused, splits_batch=splits_batch, adds_second_order=second_order)
+
+
+def _rotation(facts: Facts) -> Rotation:
+    if facts.rotation == "triton":
+        return "triton"
+    # A compiler fuses the reference into one kernel, and other devices lack complex arithmetic.
+    return "complex" if facts.mode == "eager" and facts.device in ("cpu", "cuda") else "reference"
