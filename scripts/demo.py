@@ -1,13 +1,16 @@
-"""A tour in four steps: any image shape, training, saving for the Hub, and loading at other sizes."""
+"""A tour in four steps: real weights at any image shape, training, saving for the Hub, and loading at other sizes."""
 
 import argparse
 import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import timm
 import torch
 import torch.nn.functional as F
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from PIL import Image
 from sklearn.datasets import load_digits, load_sample_image
 from sklearn.model_selection import train_test_split
 from timm.models._hub import save_for_hf
@@ -17,6 +20,7 @@ from tqdm import trange
 
 import timm_rope_vit  # noqa: F401  (registers the models)
 
+PRETRAINED = "swin_relbias_tiny.ms_hf_in1k"
 SIZES, STEPS, BATCH = (16, 20, 24), 1000, 48  # training at several sizes keeps accuracy at others
 FOLDER = Path("output/digits")
 
@@ -33,13 +37,19 @@ def digits() -> list[Tensor]:
 
 
 @torch.no_grad()
-def run_on_a_photo() -> None:
-    print("1. One vit_rope_axial_small (untrained), one photo, three shapes")
-    model = timm.create_model("vit_rope_axial_small").eval()
-    photo = torch.tensor(load_sample_image("china.jpg")).permute(2, 0, 1)[None] / 255
+def name_a_photo() -> None:
+    print(f"1. {PRETRAINED}, Microsoft's weights, on one photo of a flower at three shapes", flush=True)
+    huggingface_hub.logging.set_verbosity_error()  # without a network it reports each attempt
+    try:
+        model = timm.create_model(PRETRAINED, pretrained=True).eval()
+    except (LocalEntryNotFoundError, HfHubHTTPError):
+        print("   Skipped: the weights (114 MB) come from the Hugging Face Hub, which cannot be reached.")
+        return
+    photo, classes = Image.fromarray(load_sample_image("flower.jpg")), timm.data.ImageNetInfo()
     for height, width in ((224, 224), (160, 352), (427, 640)):
-        tokens = model.forward_features(resize(photo, (height, width)))
-        print(f"   {height} x {width} px -> {tokens.shape[1]} tokens -> {model.forward_head(tokens).shape[1]} logits")
+        config = timm.data.resolve_model_data_config(model, {"input_size": (3, height, width)})
+        probability, index = model(timm.data.create_transform(**config)(photo)[None])[0].softmax(dim=0).max(dim=0)
+        print(f"   {height} x {width} px: {classes.index_to_description(int(index))} ({probability:.0%})")
 
 
 def train_and_save() -> None:
@@ -49,7 +59,7 @@ def train_and_save() -> None:
     model = timm.create_model("vit_rope_axial_tiny", in_chans=1, num_classes=10, rope_coords="rescaled", **shape)
     optimizer = create_optimizer_v2(model, "adamw", weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=3e-3, total_steps=STEPS)
-    for step in (progress := trange(STEPS)):
+    for step in (progress := trange(STEPS, disable=None)):
         batch, size = torch.randint(len(images), (BATCH,)), SIZES[step % len(SIZES)]
         loss = F.cross_entropy(model(resize(images[batch], size)), labels[batch], label_smoothing=0.1)
         optimizer.zero_grad()
@@ -80,6 +90,6 @@ if __name__ == "__main__":
         reload_and_evaluate()
     else:
         torch.manual_seed(0)
-        run_on_a_photo()
+        name_a_photo()
         train_and_save()
         subprocess.run([sys.executable, __file__, "--evaluate"], check=True)

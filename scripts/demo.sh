@@ -3,4 +3,4 @@
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
 use_env demo
-HF_HUB_OFFLINE=1 exec python scripts/demo.py "$@"
+exec python scripts/demo.py "$@"

@@ -34,7 +34,7 @@ def fine_tune(model: nn.Module, train: Dataset, seed: int) -> None:
     optimizer = torch.optim.AdamW([{"params": slow}, {"params": fast}], weight_decay=0.0, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, [RATE, FAST_RATE], STEPS, pct_start=0.1)
     sampler = RandomSampler(train, num_samples=STEPS * BATCH, generator=torch.Generator().manual_seed(seed))
-    for images, labels in tqdm(DataLoader(train, BATCH, sampler=sampler), leave=False):
+    for images, labels in tqdm(DataLoader(train, BATCH, sampler=sampler), leave=False, disable=None):
         optimizer.zero_grad()
         F.cross_entropy(model(images), labels).backward()
         optimizer.step()

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the tests in the project's environment. Arguments go to pytest: `-m slow`, `-m cuda`, a path.
+# Run the tests in the project's environment. Arguments go to pytest: `-m ci`, `-m slow`, `-m cuda`, a path.
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
 use_env test

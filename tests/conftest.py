@@ -1,4 +1,5 @@
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,9 @@ def cli(capsys):
 
     def run(*arguments):
         capsys.readouterr()
-        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", UserWarning)  # the command prints them, as it does for a user
+            return main([str(argument) for argument in arguments]), *capsys.readouterr()
 
     return run
 

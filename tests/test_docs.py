@@ -12,7 +12,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "integrations"))
+        pytest.param(page, id=page.name, marks=[pytest.mark.ci] * (page.stem in ("README", "convert", "integrations")))
         for page in PAGES
         if "```python" in page.read_text()
     ],

@@ -4,7 +4,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from timm.models import get_pretrained_cfg
+from timm.models import get_pretrained_cfg, is_model_pretrained
 
 from ..formats.format import Args, Format
 
@@ -43,16 +43,17 @@ class Request:
         warnings.warn(f"{unsaid}. Assuming {assumed}; the outputs are wrong if that is untrue. {remedy}.", stacklevel=2)
 
     def _is_published(self, cfg: dict[str, Any]) -> bool:
-        if cfg.get("file") or cfg.get("state_dict") or cfg.get("source") or not cfg.get("tag"):
+        tagged = f"{self.name}.{cfg.get('tag')}"
+        if cfg.get("file") or cfg.get("state_dict") or not is_model_pretrained(tagged):
             return False
-        tag = get_pretrained_cfg(f"{self.name}.{cfg['tag']}")
+        tag = get_pretrained_cfg(tagged)
         return all(cfg.get(key) == getattr(tag, key) for key in ("hf_hub_id", "hf_hub_filename"))
 
     def _is_built_like_the_tag(self) -> bool:
         """The file has been found to fit the model, so the question is whether the model is the name's own."""
         fixed = [key for key in self.defaults if key not in (*_ADAPTABLE, "device", "dtype") and "drop" not in key]
         changed = [key for key in fixed if key in self.named and _plain(self.named[key]) != _plain(self.defaults[key])]
-        return not changed and bool(getattr(get_pretrained_cfg(self.name), "has_weights", False))
+        return not changed and is_model_pretrained(self.name)
 
 
 def _plain(value: object) -> object:
