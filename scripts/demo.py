@@ -5,11 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import timm
 import torch
 import torch.nn.functional as F
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 from PIL import Image
 from sklearn.datasets import load_digits, load_sample_image
 from sklearn.model_selection import train_test_split
@@ -38,14 +38,16 @@ def digits() -> list[Tensor]:
 
 @torch.no_grad()
 def name_a_photo() -> None:
-    print(f"1. {PRETRAINED}, Microsoft's weights, on one photo of a flower at three shapes", flush=True)
-    huggingface_hub.logging.set_verbosity_error()  # without a network it reports each attempt
-    try:
-        model = timm.create_model(PRETRAINED, pretrained=True).eval()
-    except (LocalEntryNotFoundError, HfHubHTTPError):
+    print(f"1. {PRETRAINED}, Microsoft's weights, on one photo of a Chinese pavilion at three shapes", flush=True)
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    try:  # without a network this fails at once, where timm's download retries for most of a minute
+        snapshot_download(timm.get_pretrained_cfg(PRETRAINED).hf_hub_id, allow_patterns="model.safetensors")
+    except OSError:
         print("   Skipped: the weights (114 MB) come from the Hugging Face Hub, which cannot be reached.")
         return
-    photo, classes = Image.fromarray(load_sample_image("flower.jpg")), timm.data.ImageNetInfo()
+    model = timm.create_model(PRETRAINED, pretrained=True).eval()
+    photo, classes = Image.fromarray(load_sample_image("china.jpg")), timm.data.ImageNetInfo()
     for height, width in ((224, 224), (160, 352), (427, 640)):
         config = timm.data.resolve_model_data_config(model, {"input_size": (3, height, width)})
         probability, index = model(timm.data.create_transform(**config)(photo)[None])[0].softmax(dim=0).max(dim=0)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.ci
 def test_the_demo_names_the_photo_and_reads_held_out_digits(tmp_path):
     result = subprocess.run([sys.executable, ROOT / "scripts/demo.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert re.findall(r"x \d+ px: (.*) \(", result.stdout) == ["daisy"] * 3
+    assert re.findall(r"x \d+ px: (.*) \(", result.stdout) == ["palace"] * 3
     accuracy = {int(size): float(score) for size, score in re.findall(r"(\d+) px: ([\d.]+)%", result.stdout)}
     assert list(accuracy) == [16, 24, 32]
     assert accuracy[16] >= 93
