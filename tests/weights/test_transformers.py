@@ -93,13 +93,16 @@ def test_labels_task_preprocessing_licence_and_rates_come_along(tmp_path, cli):
 
 
 def test_a_processor_of_another_size_than_the_model_survives_a_save(tmp_path, cli):
-    folder = save(theirs := build("dinov2"), tmp_path / "source", transformers.ViTImageProcessor(size=12))
+    processor = transformers.ViTImageProcessor(size=14)
+    folder = save(theirs := build("dinov2"), tmp_path / "source", processor)
     assert cli("convert", folder, tmp_path / "out")[::2] == (0, "")
     saved = load_model(str(tmp_path / "out"))
-    assert timm.data.resolve_model_data_config(saved)["input_size"] == (3, 12, 12)
-    assert_same_function(saved, theirs, (3, 12, 12))
-    with pytest.warns(UserWarning, match=r"images of \(12, 12\), but the model's image_size is \(16, 16\)"):
-        convert(save(build("vit"), tmp_path / "vit", transformers.ViTImageProcessor(size=12)))
+    assert timm.data.resolve_model_data_config(saved)["input_size"] == (3, 14, 14)
+    assert_same_function(saved, theirs, (3, 14, 14))
+    folder, x = save(theirs := build("vit"), tmp_path / "vit", processor), torch.randn(1, 3, 14, 14)
+    assert_close(convert(folder)(x), theirs(x, interpolate_pos_encoding=True).logits, rtol=0, atol=5e-5)
+    with pytest.warns(UserWarning, match=r"images of \(14, 14\), but the model's image_size is \(16, 16\)"):
+        convert(save(build("beit"), tmp_path / "beit", processor))
 
 
 def test_predict_sweep_and_attention_take_a_transformers_folder(tmp_path, cli):

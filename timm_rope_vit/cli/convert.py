@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit import convert
     from timm_rope_vit.weights.card import Provenance, as_text
+    from timm_rope_vit.weights.describe import drop_rates
     from timm_rope_vit.weights.folder import check_destination, write_folder
     from timm_rope_vit.weights.sources import hub_id
 
@@ -28,6 +29,6 @@ def run(args: argparse.Namespace) -> int:
     base_model = hub_id(args.source)
     origin = base_model or Path(args.source.removeprefix("local-dir:")).resolve().name  # never the whole local path
     summary = f"Converted from {as_text(origin)}. {outcome}"
-    write_folder(model, args.out, Provenance(summary, base_model), overwrite=args.overwrite)
+    write_folder(model, args.out, Provenance(summary, base_model), overwrite=args.overwrite, rates=drop_rates(model))
     print(f"Wrote and verified {args.out}, a {model.pretrained_cfg['architecture']}. {outcome}")
     return 0

@@ -10,7 +10,7 @@ from huggingface_hub.errors import HFValidationError
 from torch import Tensor, nn
 
 from ..formats import FORMATS
-from ..formats.format import Config, Format, State, Target
+from ..formats.format import Args, Config, Format, Size, State, Target
 from ..formats.tensors import divides
 from ..formats.transformers.preprocessing import read_preprocessing
 from ..models.loading import summarise
@@ -76,15 +76,8 @@ def _describe(family: Format, config: Config, state: State, repository: Reposito
     processor = repository.processor() if repository else None
     cfg = read_preprocessing(processor, config["model_type"], (args["in_chans"], *args["img_size"]))
     size = cfg["input_size"][1:]
-    if "dynamic_img_pad" in args:
-        args["dynamic_img_pad"] &= divides(args["patch_size"], size)
-    resizes_alike = "pos_embed_antialias" in args or not (args["abs_pos"] or args["rel_bias"] != "none")
-    if family.backbone == "vit" and size != args["img_size"] and not resizes_alike:
-        warnings.warn(
-            f"The processor gives images of {size}, but the model's image_size is {args['img_size']}. "
-            "Its position weights are resized by our rule, which is not transformers'.",
-            stacklevel=2,
-        )
+    if size != args["img_size"]:
+        _resize_as_transformers_does(args, size)
 
     cfg["license"] = repository.license() if repository else "unknown"
     if "classifier.weight" in state:
@@ -94,6 +87,19 @@ def _describe(family: Format, config: Config, state: State, repository: Reposito
                 record_task(cfg, task)
     state = family.translate(state, Target({"proj_bias": True} | args, args["img_size"]))
     return Description(family.backbone, args, state, cfg, family.caveat(args | {"img_size": size}))
+
+
+def _resize_as_transformers_does(args: Args, size: Size) -> None:
+    """The processor gives another size than the weights are stored for, so the rules for resizing them matter."""
+    args.setdefault("pos_embed_antialias", False)
+    if "dynamic_img_pad" in args:  # a ViT
+        args["dynamic_img_pad"] &= divides(args["patch_size"], size)
+        if args["rel_bias"] == "table":
+            warnings.warn(
+                f"The processor gives images of {size}, but the model's image_size is {args['img_size']}. "
+                "We stretch the bias tables by another rule than transformers, so the outputs differ there.",
+                stacklevel=2,
+            )
 
 
 def _without_other_heads(state: State) -> State:

@@ -1,15 +1,14 @@
 """The files of a model, in a local folder or on the Hub."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import yaml
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
-from huggingface_hub.repocard import metadata_load
 from timm.models import load_state_dict
-from yaml import YAMLError
 
 from ..formats.format import Config, State
 
@@ -67,9 +66,11 @@ class Repository:
     def license(self) -> str:
         """What the model card declares."""
         card = self.optional("README.md")
+        text = card.read_text(encoding="utf-8-sig", errors="replace") if card else ""
+        header = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
         try:
-            metadata: Any = (card and metadata_load(card)) or {}
-        except (ValueError, YAMLError) as error:
+            metadata = dict((header and yaml.safe_load(header[1])) or {})
+        except (TypeError, ValueError, yaml.YAMLError) as error:
             raise ValueError(f"The README.md of {self.name} has damaged metadata ({error}). Correct it.") from error
         name = metadata.get("license_name") or metadata.get("license") or "unknown"
         return ", ".join(name) if isinstance(name, list) else str(name)

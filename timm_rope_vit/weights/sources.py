@@ -84,5 +84,5 @@ def _explained(source: str) -> Iterator[None]:
             f"{source} is no local folder, and the Hub did not deliver it ({type(error).__name__}). "
             "Check the name and your connection; a private model needs `hf auth login`."
         ) from error
-    except SafetensorError as error:
+    except (SafetensorError, EOFError) as error:
         raise ValueError(f"The weights of {source} are damaged ({error}). Copy or download them again.") from error
