@@ -72,3 +72,9 @@ def test_timm_resizes_to_the_processors_size_whatever_the_crop():
 def test_what_timm_cannot_say_is_named(processor, settings, named):
     with pytest.warns(UserWarning, match=named):
         read(processor, **settings)
+
+
+@pytest.mark.parametrize("value", [None, "N/A", math.nan])
+def test_a_mean_that_is_no_number_is_refused(value):
+    with pytest.raises(ValueError, match="image_mean and image_std must be numbers"):
+        read("ViT", image_mean=[0.5, value, 0.5])

@@ -102,6 +102,8 @@ def _normalisation(config: Config, channels: int) -> dict[str, tuple[float, ...]
 
     def per_channel(value: Any) -> tuple[float, ...]:
         numbers = list(value) if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(number, int | float) and math.isfinite(number) for number in numbers):
+            raise ValueError(f"The processor's image_mean and image_std must be numbers, not {value}. Correct them.")
         return tuple(number / scale for number in (numbers[:1] * channels if len(set(numbers)) == 1 else numbers))
 
     return {"mean": per_channel(values[0]), "std": per_channel(values[1])}
