@@ -13,12 +13,11 @@ from huggingface_hub.utils import disable_progress_bars
 from PIL import Image
 from sklearn.datasets import load_digits, load_sample_image
 from sklearn.model_selection import train_test_split
-from timm.models._hub import save_for_hf
 from timm.optim import create_optimizer_v2
 from torch import Tensor
 from tqdm import trange
 
-import timm_rope_vit  # noqa: F401  (registers the models)
+import timm_rope_vit
 
 PRETRAINED = "swin_relbias_tiny.ms_hf_in1k"
 SIZES, STEPS, BATCH = (16, 20, 24), 1000, 48  # training at several sizes keeps accuracy at others
@@ -72,7 +71,7 @@ def train_and_save() -> None:
 
     print(f"3. Saving it as a Hub folder, {FOLDER}", flush=True)
     preprocessing = {"mean": [0.5], "std": [0.5], "crop_pct": 1.0, "interpolation": "bilinear"}
-    save_for_hf(model, FOLDER, {"label_names": list("0123456789")}, safe_serialization=True, data_config=preprocessing)
+    timm_rope_vit.export(model, FOLDER, labels=list("0123456789"), data_config=preprocessing, overwrite=True)
 
 
 @torch.no_grad()

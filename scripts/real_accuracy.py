@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_hook
 
 from timm_rope_vit.cli.arguments import size as parse_size
-from timm_rope_vit.inference.classify import class_names, eval_transform
+from timm_rope_vit.inference.classify import eval_transform
 from timm_rope_vit.inference.images import read_image
 from timm_rope_vit.inference.sweep import labelled_files, sweep
 from timm_rope_vit.weights.sources import load_model
@@ -80,9 +80,9 @@ def main() -> None:
     ours = load_model(source)
     with tempfile.TemporaryDirectory() as folder:
         data, photos = Path(folder), sorted(args.photos.resolve().glob("*.JPEG"))
-        for name, photo in list(zip(class_names(ours), photos, strict=True))[:: args.every]:
-            (data / name).mkdir()
-            (data / name / photo.name).symlink_to(photo)
+        for photo in photos[:: args.every]:
+            (wordnet_id := data / photo.name.partition("_")[0]).mkdir()
+            (wordnet_id / photo.name).symlink_to(photo)
         files, labels = zip(*labelled_files(data, ours, None), strict=True)
         print(f"| {len(files)} photos | ours | timm | transformers |\n|---|---|---|---|")
         for size in args.sizes:
