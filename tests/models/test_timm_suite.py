@@ -42,12 +42,19 @@ def suite(pytestconfig):
     return module
 
 
+def when_it_runs(name):
+    """One model of each backbone always, one of each family in CI, and the larger sizes on request."""
+    if name in ("vit_rope_axial_tiny", "swin_rope_mixed_tiny"):
+        return ()
+    return pytest.mark.ci if name in TINY else pytest.mark.slow
+
+
 def test_all_thirty_names_are_covered():
     assert len(NAMES) == len(timm.list_models(module="entrypoints", name_matches_cfg=True)) == 30
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("name", [n if n in TINY else pytest.param(n, marks=pytest.mark.slow) for n in NAMES])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=when_it_runs(name)) for name in NAMES])
 def test_passes(suite, name, check):
     if check == "test_model_default_cfgs":
         for tagged in timm.list_models([name, f"{name}.*"], include_tags=True):

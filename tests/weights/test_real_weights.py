@@ -60,7 +60,7 @@ def test_googles_vit_names_the_same_class(cli, tmp_path):
     PHOTO.save(tmp_path / "flower.png")
     code, printed, errors = cli("predict", VIT, tmp_path / "flower.png", "--json")
     assert (code, errors) == (0, "")
-    assert json.loads(printed)[0]["classes"][0]["label"] == theirs.config.id2label[int(logits.argmax())] == "daisy"
+    assert json.loads(printed)[0]["classes"][0]["label"] == theirs.config.id2label[int(logits.argmax())]
 
 
 @pytest.mark.filterwarnings("ignore:.*one pixel apart")

@@ -4,9 +4,9 @@ import re
 
 import torch.nn.functional as F
 
-from ..layers.checks import as_size
+from ..layers.checks import as_size, size_buffer
 from .format import Format, Size, State, Target
-from .tensors import DERIVED, TABLE, grid_of_table, grid_of_tokens, pack_projections, size_buffer, unflatten_table
+from .tensors import DERIVED, TABLE, grid_of_table, grid_of_tokens, pack_projections, unflatten_table
 
 
 def swin(state: State, target: Target) -> State:

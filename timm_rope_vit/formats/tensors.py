@@ -30,10 +30,6 @@ def unflatten_table(rows: Tensor, grid: Size) -> Tensor:
     return rearrange(rows, "(dy dx) h -> h dy dx", dy=2 * grid[0] - 1)
 
 
-def size_buffer(size: Size) -> Tensor:
-    return torch.tensor(size, device="cpu")
-
-
 def grid_of_tokens(counts: Sequence[int], candidates: Sequence[Size]) -> Size:
     """The first candidate whose number of entries is among `counts`, or else the first such square."""
     squares = [(math.isqrt(count),) * 2 for count in counts if count > 0]

@@ -9,10 +9,10 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ..layers.checks import as_size
+from ..layers.checks import as_size, size_buffer
 from ..layers.rope import axial_frequencies
 from .format import Format, Size, State, Target
-from .tensors import DERIVED, TABLE, grid_of_table, grid_of_tokens, pack_projections, size_buffer, unflatten_table
+from .tensors import DERIVED, TABLE, grid_of_table, grid_of_tokens, pack_projections, unflatten_table
 
 _KEYS = {r"\.gamma_(\d)$": r".ls\1.gamma"}
 _PREFIX_TOKENS = ("cls_token", "reg_token")

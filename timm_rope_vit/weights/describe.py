@@ -12,8 +12,9 @@ from torch import nn
 
 from ..formats.format import Args, State, Target, require
 from ..formats.swin import SWIN
-from ..formats.tensors import divides, mlp_ratio, size_buffer
+from ..formats.tensors import divides, mlp_ratio
 from ..formats.vit import TIMM_MIXED, interleave_halves
+from ..layers.checks import size_buffer
 from ..models.backbone import Backbone
 from .description import Description
 from .folder import model_arguments
