@@ -78,3 +78,10 @@ def test_what_timm_cannot_say_is_named(processor, settings, named):
 def test_a_mean_that_is_no_number_is_refused(value):
     with pytest.raises(ValueError, match="image_mean and image_std must be numbers"):
         read("ViT", image_mean=[0.5, value, 0.5])
+
+
+@pytest.mark.parametrize(("model_type", "red"), [("vit", 0.5), ("swin", 0.485), ("dinov2_with_registers", 0.485)])
+def test_without_a_processor_the_familys_statistics_are_assumed_aloud(model_type, red):
+    with pytest.warns(UserWarning, match=rf"No preprocessor_config.*\(32, 48\).*mean \({red}"):
+        cfg = read_preprocessing(None, model_type, (3, 32, 48))
+    assert (cfg["input_size"], cfg["mean"][0]) == ((3, 32, 48), red)

@@ -22,6 +22,7 @@ _VIT: Config = {"size": 224, "crop_size": 224, "resample": 2, "do_center_crop": 
 _VIT |= {"image_mean": IMAGENET_INCEPTION_MEAN, "image_std": IMAGENET_INCEPTION_STD}
 _CLIP = _VIT | {"resample": 3, "do_center_crop": True, "default_to_square": False}
 _CLIP |= {"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}
+_IMAGENET = {"image_mean": IMAGENET_DEFAULT_MEAN, "image_std": IMAGENET_DEFAULT_STD}
 # What each processor class assumes for a value that its file leaves out.
 _PROCESSORS: dict[str, Config] = {
     "ViT": _VIT,
@@ -30,22 +31,25 @@ _PROCESSORS: dict[str, Config] = {
     "Bit": _CLIP,
     "CLIP": _CLIP,
     "Siglip": _VIT | {"size": {"height": 224, "width": 224}, "resample": 3, "default_to_square": False},
-    "DINOv3ViT": _VIT | {"image_mean": IMAGENET_DEFAULT_MEAN, "image_std": IMAGENET_DEFAULT_STD},
+    "DINOv3ViT": _VIT | _IMAGENET,
 }
 _USUAL = {"deit": "DeiT", "beit": "Beit", "dinov2": "Bit", "dinov3": "DINOv3ViT", "clip": "CLIP", "siglip": "Siglip"}
 
 
 def read_preprocessing(saved: Config | None, model_type: str, input_size: tuple[int, int, int]) -> dict[str, Any]:
     """The entries of a `pretrained_cfg` for a `preprocessor_config.json`, or for the lack of one."""
-    usual = _USUAL.get(model_type.split("_")[0], "ViT")
+    family = model_type.split("_")[0]
+    usual = _USUAL.get(family, "ViT")
     if saved is None:
-        defaults = _PROCESSORS[usual]
+        # The published DINOv2 and Swin override the statistics of the processors that they borrow.
+        published = _IMAGENET if family in ("dinov2", "swin") else _PROCESSORS[usual]
+        mean, std = published["image_mean"], published["image_std"]
         _warn(
-            f"No preprocessor_config.json came with this model, so images are assumed to be resized to "
-            f"{input_size[1:]} with {usual}ImageProcessor's mean {defaults['image_mean']} and std "
-            f"{defaults['image_std']}. Save the processor beside the model to keep its own."
+            "No preprocessor_config.json came with this model, so images are assumed to be resized to "
+            f"{input_size[1:]} and normalised with mean {mean} and std {std}. "
+            "Save the processor beside the model to keep its own."
         )
-        saved = {"size": {"height": input_size[1], "width": input_size[2]}, "do_center_crop": False}
+        saved = {"size": _sides(input_size[1:]), "do_center_crop": False, "image_mean": mean, "image_std": std}
     declared = saved.get("image_processor_type") or saved.get("feature_extractor_type") or usual
     name = re.sub("(ImageProcessor|FeatureExtractor).*", "", declared)
     config = _PROCESSORS.get(name, _PROCESSORS[usual]) | {k: v for k, v in saved.items() if v is not None}
