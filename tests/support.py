@@ -124,8 +124,8 @@ def photos(root, kind, per_class=6):
             images = {name: (grain(3) + colour).astype(np.uint8) for name, colour in colours.items()}
         elif kind == "rotated":  # stored on their side, so that each class looks like the other
             images = {"bars": (stripes.T + grain()).astype(np.uint8), "rows": (stripes + grain()).astype(np.uint8)}
-        elif kind == "transparent":  # nothing on black, and something white
-            images = {"clear": np.dstack([grain(3), grain() // 4]), "white": np.dstack([255 - grain(3), grain() | 255])}
+        elif kind == "transparent":  # black under its alpha, and shown white, which is nearer to cream
+            images = {"clear": np.dstack([grain(3), grain() // 4]), "cream": grain(3) + (235, 235, 140)}
             images = {name: pixels.astype(np.uint8) for name, pixels in images.items()}
         else:  # clipped to 8 bits, these look like mid-grey and white
             images = {"black": (120 + grain()).astype(np.uint16), "grey": (33000 + 99 * grain()).astype(np.uint16)}

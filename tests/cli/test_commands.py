@@ -1,4 +1,6 @@
+import io
 import json
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from PIL import Image
 from support import COMMAND, image_folder, python, run, save_run, small
 
 import timm_rope_vit
+from timm_rope_vit.cli import main
 
 CLASSES = ["=a", "b b", "ç", "d", "e"]
 
@@ -120,6 +123,13 @@ def test_predict_gives_sigmoids_or_values_by_the_recorded_task(cli, data, task, 
     timm_rope_vit.export(model, "model", labels=list("abc"[: len(outputs)]), task=task)
     lines = cli("predict", "model", data / "d/0.png")[1].splitlines()[1:]
     assert [" ".join(line.split()) for line in lines] == expected
+
+
+def test_a_name_outside_the_outputs_encoding_is_escaped(exported, data):
+    exported("vit_rope_axial_tiny", "model")
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as pipe:
+        assert main(["predict", "model", str(data / "d/0.png")]) == 0
+    assert rb"\xe7" in pipe.buffer.getvalue()
 
 
 def test_attention_colours_the_window_that_a_pixel_sees(cli, exported):

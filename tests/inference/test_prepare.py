@@ -38,7 +38,7 @@ def test_train_py_sees_what_predict_sees(tmp_path, cli, kind):
     for file in source.glob("*/*"):
         (copy,) = (tmp_path / "data").glob(f"*/{file.parent.name}/{file.stem}-*")
         assert np.array_equal(Image.open(copy).convert("RGB"), read_image(file, 3))
-        assert copy.samefile(file) == (kind == "plain" or file.parent.name == "white")  # which is opaque
+        assert copy.samefile(file) == (kind == "plain" or file.parent.name == "cream")  # which is opaque
     channels = 1 if kind in ("rotated", "16 bits") else 3
     assert f"--num-classes {len(list(source.iterdir()))} --in-chans {channels}" in out
 

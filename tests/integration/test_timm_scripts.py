@@ -118,7 +118,7 @@ def test_export_does_not_repeat_a_false_100(script, cli, tmp_path, kind, outcome
     for split in splits:
         photos(split, "plain" if kind in ("unsplit", "renamed") else kind, per_class=12)
     config = write_config(tmp_path / "config.yaml", "vit_rope_mixed_tiny", num_classes=len(list(splits[0].iterdir())))
-    script("train.py", "-c", config, "--epochs", 12, "--crop-pct", 1)
+    script("train.py", "-c", config, "--epochs", 12, "--crop-pct", 1, "--mean", 0.7)
     assert best_checkpoint(tmp_path / "run").score == 100
     for split in splits if kind == "renamed" else ():
         (split / "blue").rename(split / "sky")

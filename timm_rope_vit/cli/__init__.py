@@ -4,6 +4,7 @@ Each imports the package inside `run`, and by its absolute name, so that `--help
 """
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -32,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.command == "run":  # a script's errors keep their tracebacks
         return run.run(args)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may lie outside a pipe's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
 
     def report(message: object, *_: object) -> None:
         print(f"timm-rope-vit {args.command}: {' '.join(str(message).split())}", file=sys.stderr)

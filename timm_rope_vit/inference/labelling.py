@@ -44,8 +44,8 @@ def label_files(files: Folders, model: Any, limit: int | None) -> list[Sample]:
     output_of = match_classes({folder for folders in files for folder in folders}, names)
     samples = []
     for folders, images in files.items():
-        # `prepare` takes the outermost folder for the class, and train.py the innermost.
-        output = output_of.get(folders[0], output_of.get(folders[-1]))
+        # train.py takes the innermost folder for the class, and `prepare` the outermost.
+        output = output_of.get(folders[-1], output_of.get(folders[0]))
         if output is None:
             raise ValueError(
                 f"The model has no class {folders[0]!r}, or has several. Name the folders like its own, "

@@ -8,7 +8,6 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from unicodedata import normalize
@@ -40,7 +39,7 @@ def prepare(source: Path, out: Path, *, validation: float = 0.2, seed: int = 0, 
     """Write OUT/SPLIT/CLASS/IMAGE, the class map and the list of what was skipped. `source` is only read."""
     _check_places(source, out, overwrite)
     result = Prepared()
-    with staged(out) as draft, closing(Catalogue(seed)) as catalogue:
+    with staged(out) as draft, Catalogue(seed) as catalogue:
         pool = draft / "converted"
         pool.mkdir(parents=True)
         with (draft / SKIPPED).open("w", encoding="utf-8", errors="backslashreplace") as log:

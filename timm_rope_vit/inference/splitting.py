@@ -10,6 +10,18 @@ from typing import NamedTuple
 from .finding import Skip
 
 _SPLITS = ("train", "validation", "test")  # of two copies of a picture, the one in the earlier split stays
+_CLASSES_WHERE = "label IN (SELECT label FROM images GROUP BY label HAVING {})"
+_EXCLUSIONS = {  # reason -> which rows, applied in this order; `split` indexes _SPLITS
+    "its class has no training images.": _CLASSES_WHERE.format("SUM(split = 0) = 0"),
+    "the same picture is in another class.": (
+        "digest IN (SELECT digest FROM images GROUP BY digest HAVING COUNT(DISTINCT label) > 1)"
+    ),
+    "a copy of a picture that is kept.": (
+        "rowid IN (SELECT id FROM (SELECT rowid AS id, RANK() OVER (PARTITION BY digest ORDER BY split, rowid) AS copy "
+        "FROM images) WHERE copy > 1)"
+    ),
+    "its class has too few images.": _CLASSES_WHERE.format("SUM(split = 0) = 0 OR SUM(split < 2) < 2"),
+}
 
 
 class Entry(NamedTuple):
@@ -29,7 +41,6 @@ class Catalogue:
         self._seed = str(seed).encode()
         self._db = sqlite3.connect("")
         self._db.execute("CREATE TABLE images (file, split, label, digest, name, channels, converted, lot)")
-        self._db.execute("CREATE INDEX by_digest ON images (digest)")
         self._db.execute("CREATE INDEX by_label ON images (label, lot)")
 
     def add(self, entry: Entry) -> None:
@@ -41,15 +52,7 @@ class Catalogue:
 
     def split(self, validation: float, skip: Skip) -> Iterator[tuple[str, Entry]]:
         """Each image that stays, with its split. A class without validation images gives up that share of its own."""
-        twin = "EXISTS (SELECT 1 FROM images twin WHERE twin.digest = images.digest AND {})"
-        is_earlier = "(twin.split, twin.rowid) < (images.split, images.rowid)"
-        peers = "SELECT label FROM images GROUP BY label HAVING {}"
-        for condition, reason in (
-            (f"label IN ({peers.format('SUM(split = 0) = 0')})", "its class has no training images."),
-            (twin.format("twin.label != images.label"), "the same picture is in another class."),
-            (twin.format(is_earlier), "a copy of a picture that is kept."),
-            (f"label IN ({peers.format('SUM(split = 0) = 0 OR SUM(split < 2) < 2')})", "its class has too few images."),
-        ):
+        for reason, condition in _EXCLUSIONS.items():
             for (file,) in self._db.execute(f"SELECT file FROM images WHERE {condition} ORDER BY rowid"):
                 skip(Path(os.fsdecode(file)), reason)
             self._db.execute(f"DELETE FROM images WHERE {condition}")
@@ -62,8 +65,13 @@ class Catalogue:
                 owed -= moves
                 yield "validation" if moves else entry.split, entry
 
-    def close(self) -> None:
+    def __enter__(self) -> "Catalogue":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._db.close()
+        if isinstance(error, sqlite3.OperationalError):
+            raise OSError(f"The list of images could not be kept ({error}). Free some room in TMPDIR.") from error
 
     def _entries(self, label: str) -> Iterator[Entry]:
         rows = self._db.execute("SELECT * FROM images WHERE label = ? ORDER BY lot", (label,))

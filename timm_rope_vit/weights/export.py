@@ -17,6 +17,10 @@ from .labels import names_in_order
 from .tasks import record_task, task_of
 
 _DATA_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
+_DATA_CHOICES = {
+    "crop_mode": ("center", "squash", "border"),
+    "interpolation": ("bicubic", "bilinear", "nearest", "box", "hamming", "lanczos"),
+}
 # What a model inherits from its entrypoint's or its base's config, but is untrue of the fine-tuned weights.
 _STALE = ("tag", "test_input_size", "test_crop_pct", "description")
 
@@ -34,6 +38,7 @@ def export(
     """Write the weights, config and card that `timm.create_model("local-dir:FOLDER")` and the commands take.
 
     The folder is loaded again and compared with the model before it appears. The model is left as it was.
+    In distributed training, call this on one process.
 
     Args:
         model: One of our models, on any device. It may be compiled, or wrapped by DDP or an EMA.
@@ -49,7 +54,8 @@ def export(
     data_config = dict(data_config or {})
     if unknown := [key for key in data_config if key not in _DATA_KEYS]:
         raise ValueError(f"data_config takes {', '.join(_DATA_KEYS)}, not {', '.join(unknown)}.")
-    check_choice("crop_mode", data_config.get("crop_mode", "center"), ("center", "squash", "border"))
+    for key, choices in _DATA_CHOICES.items():  # timm would accept others, until someone predicts
+        check_choice(key, data_config.get(key, choices[0]), choices)
     trained: Any = copy.deepcopy(_unwrap(model)).cpu().float().eval()
     cfg = trained.pretrained_cfg
     if trained.num_classes != cfg["num_classes"]:
