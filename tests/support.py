@@ -7,6 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import timm
 import timm.utils
 import torch
@@ -24,6 +25,12 @@ TINY = VITS + SWINS
 MEAN, STD = [0.1, 0.2, 0.3], [0.4, 0.5, 0.6]
 SMALL_VIT = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2}
 SMALL_SWIN = {"img_size": 16, "patch_size": 2, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4}
+
+
+def among(names, quick=(), ci=()):
+    """Cases of a costly test: some run in the quick suite, some in CI, and the rest with `-m slow`."""
+    marks = dict.fromkeys(ci, pytest.mark.ci) | dict.fromkeys(quick, ())
+    return [pytest.param(name, marks=marks.get(name, pytest.mark.slow)) for name in names]
 
 
 def small_args(name):

@@ -1,14 +1,17 @@
 """Run under torchrun with two processes: DDP and FSDP2 must give one process's gradients."""
 
 import copy
+import re
+import warnings
 
 import torch
 import torch.distributed as dist
-from support import TINY, small
-from torch.distributed.fsdp import fully_shard
+from support import ROOT, TINY, small
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+from timm_rope_vit import MixedRope
 from timm_rope_vit.layers.block import Block
 
 
@@ -34,4 +37,31 @@ for name in TINY:
         assert_close(actual, {key: p.grad for key, p in model.named_parameters()}, rtol=1e-4, atol=1e-5)
         if dist.get_rank() == 0:
             print("equal:", name, wrap.__name__)
+
+
+def angles_of(model):
+    """What each block's RoPE gives in a training step, whose gradients must reach its frequencies."""
+    seen, ropes = [], [module for module in model.modules() if isinstance(module, MixedRope)]
+    for rope in ropes:
+        rope.register_forward_hook(lambda module, inputs, angles: seen.append(angles))
+    model(torch.ones(2, 3, 40, 56)).float().square().mean().backward()
+    assert all(rope.freqs.grad is not None for rope in ropes)
+    return seen
+
+
+page = (ROOT / "docs/integrations.md").read_text()
+recipe = re.search(r"## FSDP2.*?```py\n(.*?)```", page, re.DOTALL)[1]
+for name in ("vit_rope_mixed_tiny", "swin_rope_mixed_tiny"):
+    model = small(name)
+    expected = angles_of(copy.deepcopy(model))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for replica in (copy.deepcopy(model), copy.deepcopy(model).bfloat16()):
+            exec(recipe, {"model": replica})
+            assert_close(angles_of(replica), expected, rtol=0, atol=0)
+        assert not any("RoPE" in str(warning.message) for warning in caught)
+        angles_of(fully_shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16)))
+        assert any("fully_shard on each attn.rope" in str(warning.message) for warning in caught)
+    if dist.get_rank() == 0:
+        print("exact:", name)
 dist.destroy_process_group()

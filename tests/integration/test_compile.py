@@ -1,11 +1,10 @@
 import pytest
 import torch
-from support import TINY, gradients, small
+from support import TINY, among, gradients, small
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 SIZES = [(32, 32), (48, 48), (40, 56), (37, 61), (64, 24), (16, 16), (19, 70), (104, 104), (12, 14), (33, 33)]
-pytestmark = pytest.mark.parametrize("name", TINY)
 
 
 @pytest.fixture(autouse=True)
@@ -23,15 +22,21 @@ def assert_matches_eager(compiled, model, x):
     )
 
 
+@pytest.mark.parametrize("name", among(TINY, quick=["vit_relbias_tiny", "swin_rope_mixed_tiny"]))
 def test_one_graph_forward_and_backward(name):
     model = small(name).train()
     assert_matches_eager(torch.compile(model, backend="aot_eager", fullgraph=True), model, torch.randn(2, 3, 19, 26))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_ten_sizes_cost_at_most_four_graphs(name, backend):
-    model, counter = small(name, abs_pos=True).train(), CompileCounterWithBackend(backend)
+@pytest.mark.ci
+def test_inductor_trains_a_swin():
+    model = small("swin_rope_mixed_tiny", rel_bias="table", depths=[2, 1]).train()
+    assert_matches_eager(torch.compile(model, fullgraph=True), model, torch.randn(2, 3, 19, 26))
+
+
+@pytest.mark.parametrize("name", among(TINY, ci=["vit_relbias_tiny"]))
+def test_ten_image_sizes_compile_to_at_most_four_graphs(name):
+    model, counter = small(name, abs_pos=True).train(), CompileCounterWithBackend("inductor")
     compiled = torch.compile(model, backend=counter, fullgraph=True)
     for size in SIZES:
         assert_matches_eager(compiled, model, torch.randn(2, 3, *size))

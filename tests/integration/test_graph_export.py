@@ -2,20 +2,21 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from support import TINY, small
+from support import TINY, among, small
 from torch.export import Dim
 from torch.testing import assert_close
 
 # Padding to a patch, to a window and to an even side; maps below a window; one patch; another batch.
 SHAPES = [(2, 3, 36, 44), (1, 3, 16, 16), (3, 3, 21, 50), (1, 3, 7, 33), (2, 3, 5, 6), (1, 3, 1, 1), (1, 3, 104, 101)]
 DYNAMIC = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)
-pytestmark = pytest.mark.parametrize("name", TINY)
+ONE_PER_BACKBONE = ["vit_relbias_tiny", "swin_rope_mixed_tiny"]
 
 
 def model_and_example(name):
     return small(name, abs_pos=True, rope_coords="rescaled"), (torch.randn(2, 3, 16, 16),)
 
 
+@pytest.mark.parametrize("name", among(TINY, ci=TINY))
 def test_one_exported_program_serves_other_sizes_and_refuses_the_rest(name):
     model, example = model_and_example(name)
     program = torch.export.export(model, example, dynamic_shapes=DYNAMIC).module()
@@ -28,6 +29,7 @@ def test_one_exported_program_serves_other_sizes_and_refuses_the_rest(name):
             assert_close(program(x), model(x), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", among(TINY, quick=ONE_PER_BACKBONE))
 def test_a_program_of_one_size_serves_any_batch(name):
     model, x = model_and_example(name)[0], torch.randn(3, 3, 11, 16)
     program = torch.export.export(model, (x[:2].clone(),), dynamic_shapes=({0: Dim.DYNAMIC},)).module()
@@ -35,7 +37,8 @@ def test_a_program_of_one_size_serves_any_batch(name):
         assert_close(program(batch), model(batch), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("dynamo", [pytest.param(True, marks=pytest.mark.ci), False])
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize("name", among(TINY, ci=[*ONE_PER_BACKBONE, "swin_relbias_tiny"]))
 def test_one_onnx_file_serves_other_sizes(name, dynamo, tmp_path):
     model, example = model_and_example(name)
     axes = {"dynamic_shapes": DYNAMIC} if dynamo else {"dynamic_axes": {"x": {0: "batch", 2: "height", 3: "width"}}}

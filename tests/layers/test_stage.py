@@ -38,6 +38,9 @@ def test_a_block_equals_timms(post_norm):
     from timm.models import vision_transformer
 
     theirs = sharpen((vision_transformer.ResPostBlock if post_norm else vision_transformer.Block)(16, 2, qkv_bias=True))
-    ours, x = Block(16, Attention(16, 2), Mlp(16, 64), torch.nn.LayerNorm, post_norm=post_norm), torch.randn(2, 6, 16)
+    ours, x = (
+        Block(Attention(16, 2), Mlp(16, 64), lambda: torch.nn.LayerNorm(16), torch.nn.Identity, 0.0, post_norm),
+        torch.randn(2, 6, 16),
+    )
     ours.load_state_dict(theirs.state_dict())
-    assert_close(ours(x, grid_layout(x, [2, 3])), theirs(x), rtol=1e-4, atol=1e-4)
+    assert_close(ours(x, grid_layout(x, [2, 3], 0, None, None)), theirs(x), rtol=1e-4, atol=1e-4)

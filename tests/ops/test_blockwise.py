@@ -9,6 +9,7 @@ from timm_rope_vit import Attention, RelativeBias
 from timm_rope_vit.ops import blockwise
 from timm_rope_vit.ops.attention import attention_logits
 from timm_rope_vit.ops.layout import grid_layout
+from timm_rope_vit.ops.position import Position, position_terms
 
 
 class LargestAllocation(TorchDispatchMode):
@@ -77,27 +78,29 @@ def test_blocks_too_large_for_all_heads_match_the_dense_bias(table_heads, monkey
     monkeypatch.setattr(blockwise, "_MAX_CPU_BLOCK_BYTES", 2 * 4 * 200 * 651)  # two heads, then the third
     shapes = [(2, 651, 3, 4)] * 3 + [(table_heads, 51, 49), (table_heads, 3)]
     q, k, v, table, prefix = inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    blocks = blockwise.attend_in_blocks(q, k, v, table, prefix, 0.5, 0.0, "sdpa")
-    weights = attention_logits(q, k, None, table, prefix, grid_layout(q, [26, 25], 1), 0.5).softmax(dim=-1)
+    layout = grid_layout(q, [26, 25], 1, None, None)
+    blocks = blockwise.attend_in_blocks(q, k, v, position_terms(None, table, prefix, layout), layout, 0.5, 0.0, "sdpa")
+    weights = attention_logits(q, k, position_terms(None, table, prefix, layout), layout, 0.5).softmax(dim=-1)
     dense = torch.einsum("bhqk,bkhd->bqhd", weights, v)
     assert_close((blocks, *gradients(blocks, inputs)), (dense, *gradients(dense, inputs)))
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.25])
 def test_the_operators_pass_opcheck(dropout):
-    shapes = [(2, 13, 2, 4)] * 3 + [(2, 5, 7), (2, 3)]
+    shapes = [(2, 13, 2, 4)] * 3 + [(2, 3 + 5 * 7)]
     inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    options = (torch.tensor(7) if dropout else None, 0.5, dropout)
-    torch.library.opcheck(torch.ops.timm_rope_vit.attend_in_blocks, (*inputs, *options, "sdpa"))
-    detached = [tensor.detach() for tensor in (inputs[0], *inputs)]
-    torch.library.opcheck(torch.ops.timm_rope_vit.attend_in_blocks_backward, (*detached, *options))
+    options = (torch.tensor(7) if dropout else None, [3, 4], 0.5, dropout)
+    torch.library.opcheck(torch.ops.timm_rope_vit.attend_in_blocks, (inputs, *options, "sdpa"))
+    detached = [tensor.detach() for tensor in (*inputs, inputs[0])]
+    torch.library.opcheck(torch.ops.timm_rope_vit.attend_in_blocks_backward, (detached, *options))
 
 
 def test_blocks_drop_their_share_and_need_no_devices_random_state(monkeypatch):
     monkeypatch.delattr("torch.utils.checkpoint.get_device_states")  # it fails on MPS
     monkeypatch.delattr("torch.random.fork_rng")
     q, v = torch.zeros(8, 32, 4, 32), torch.eye(32)[:, None].repeat(8, 1, 4, 1).requires_grad_()
-    weights = blockwise.attend_in_blocks(q, q, v, torch.zeros(1, 7, 15), torch.zeros(1, 3), 1.0, 0.25, "sdpa")
+    position, layout = Position(None, torch.zeros(1, 3 + 7 * 15), None), grid_layout(q, [4, 8], 0, None, None)
+    weights = blockwise.attend_in_blocks(q, q, v, position, layout, 1.0, 0.25, "sdpa")
     assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
     assert_close(weights.max(), torch.tensor(1 / 32 / 0.75))
     assert_close(torch.autograd.grad(weights.sum(), v)[0][..., 0], weights.sum(dim=1).transpose(1, 2))

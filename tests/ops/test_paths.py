@@ -25,16 +25,16 @@ PLAIN = Facts("auto", "torch", "eager", "cuda", False, 8, 197, 6, False, False, 
         ({"mode": "compile", "trains_qkv": True}, Path("reference", "sdpa")),
         ({"mode": "compile", "rotation": "triton"}, Path("triton", "sdpa")),
         (
-            {"mode": "export", "rotation": "triton", "bias_is_grid_table": True, "tokens": 4097},
+            {"mode": "export", "rotation": "triton", "is_grid_bias": True, "tokens": 4097},
             Path("reference", "sdpa"),
         ),
         ({"trains_qkv": True, "trains_bias": True}, Path("complex", "sdpa", adds_second_order=True)),
         ({"device": "cpu", "trains_qkv": True, "trains_bias": True}, Path("complex", "float32")),
         ({"device": "cpu", "trains_qkv": True, "is_16_bit": True, "tokens": 49}, Path("complex", "float32")),
         ({"device": "cpu", "sequences": 66_000}, Path("complex", "sdpa")),
-        ({"bias_is_grid_table": True}, Path("complex", "sdpa")),
+        ({"is_grid_bias": True}, Path("complex", "sdpa")),
         (
-            {"device": "mps", "bias_is_grid_table": True, "tokens": 4097, "has_dropout": True},
+            {"device": "mps", "is_grid_bias": True, "tokens": 4097, "has_dropout": True},
             Path("reference", "sdpa", in_blocks=True),
         ),
     ],
@@ -46,9 +46,7 @@ def test_choices(changes, expected):
 @pytest.mark.parametrize("mode", ["eager", "compile"])
 def test_no_fused_cuda_kernel_gets_what_crashes_it(mode):
     options = {"backend": ["auto", "sdpa", "xformers"], "sequences": [8, 65_536], "tokens": [49, 4097]}
-    options |= dict.fromkeys(
-        ["is_16_bit", "has_dropout", "bias_is_grid_table", "trains_qkv", "trains_bias"], (False, True)
-    )
+    options |= dict.fromkeys(["is_16_bit", "has_dropout", "is_grid_bias", "trains_qkv", "trains_bias"], (False, True))
     for values in itertools.product(*options.values()):
         facts = PLAIN._replace(mode=mode, **dict(zip(options, values, strict=True)))
         path = choose(facts)

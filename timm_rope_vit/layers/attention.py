@@ -11,10 +11,12 @@ from ..ops.attention import attend, attention_logits
 from ..ops.backend import is_math_selected
 from ..ops.kernels import weighted_sum
 from ..ops.layout import Layout, grid_layout, take_patches
+from ..ops.position import Position, position_terms
 from ..ops.windows import into_windows, out_of_windows
+from .checks import Device
 
 # FX records these as single calls, and traces everything between them.
-for _function in (attend, attention_logits, grid_layout, into_windows, out_of_windows, take_patches):
+for _function in (attend, attention_logits, grid_layout, into_windows, out_of_windows, position_terms, take_patches):
     torch.fx.wrap(_function)
 
 
@@ -56,7 +58,7 @@ class Attention(nn.Module):
         rope: nn.Module | None = None,
         rel_bias: nn.Module | None = None,
         norm_layer: Callable[..., nn.Module] = LayerNorm,
-        device: torch.device | str | None = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -65,8 +67,7 @@ class Attention(nn.Module):
         self.head_dim = head_width(dim, num_heads)
         for encoding in (rope, rel_bias):
             for name in ("num_heads", "head_dim"):
-                own = getattr(self, name)
-                if getattr(encoding, name, own) != own:
+                if getattr(encoding, name, own := getattr(self, name)) != own:
                     raise ValueError(f"This attention has {name}={own}; build its {encoding} with the same.")
             if encoding is not None:
                 register_notrace_module(type(encoding))  # a user's encoding need not be traceable by FX
@@ -91,10 +92,9 @@ class Attention(nn.Module):
         keep_indices: Tensor | None = None,
         layout: Layout | None = None,
     ) -> Tensor:
-        """Attend.
+        """Attend over `x`, (batch, prefix tokens + patches, dim).
 
         Args:
-            x: (batch, prefix tokens + patches, dim).
             grid: (height, width) of the patches.
             attn_mask: Broadcasts to (batch, heads, queries, keys). Boolean (true attends) or added
                 to the logits. A query with no key left attends to nothing.
@@ -102,51 +102,40 @@ class Attention(nn.Module):
             layout: In place of the last three, what a backbone built for all of its blocks.
         """
         if layout is None:
-            layout = grid_layout(x, _required(grid), self.num_prefix_tokens, attn_mask, keep_indices)
+            if grid is None:
+                raise ValueError("Attention needs to know where its tokens are: pass grid=(height, width).")
+            layout = grid_layout(x, grid, self.num_prefix_tokens, attn_mask, keep_indices)
         tokens = _checked(into_windows(x, layout), layout, self.num_heads * self.head_dim)
         # Each is (sequences, tokens, heads, head_dim).
         q, k, v = self.qkv(tokens).unflatten(2, (3, self.num_heads, self.head_dim)).unbind(2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
-        angles, (table, prefix) = self._angles(layout), self._bias(layout)
+        position = self._position(layout)
 
         if self.fused_attn and not is_math_selected():
-            dropout = float(self.attn_drop.p) if self.training else 0.0
-            y = attend(q, k, v, angles, table, prefix, layout, self.scale, dropout)
+            y = attend(q, k, v, position, layout, self.scale, float(self.attn_drop.p) if self.training else 0.0)
         else:
-            weights = attention_logits(q, k, angles, table, prefix, layout, self.scale).softmax(dim=-1)
+            weights = attention_logits(q, k, position, layout, self.scale).softmax(dim=-1)
             y = weighted_sum(self.attn_drop(weights), v)
+        return out_of_windows(self.proj_drop(self.proj(self.norm(_join_heads(y, layout)))), layout, x)
 
-        y = self.proj_drop(self.proj(self.norm(_join_heads(y, layout))))
-        return out_of_windows(y, layout, x)
-
-    def _angles(self, layout: Layout) -> Tensor | None:
+    def _position(self, layout: Layout) -> Position:
+        grid = (layout.grid[0], layout.grid[1])
         if self.rope is None:
-            return None
+            angles: Tensor | None = None
         elif hasattr(self.rope, "takes_coords"):
-            return self.rope(layout.grid, layout.coords)
+            angles = self.rope(layout.grid, layout.coords)
         else:
-            return take_patches(self.rope((layout.grid[0], layout.grid[1]))[None], layout)
-
-    def _bias(self, layout: Layout) -> tuple[Tensor | None, Tensor | None]:
-        """The bias of every offset, and the three values for prefix tokens."""
+            angles = take_patches(self.rope(grid)[None], layout)
         if self.rel_bias is None:
-            return None, None
-        else:
-            table = self.rel_bias((layout.grid[0], layout.grid[1]))
-            return table, self.rel_bias.prefix if hasattr(self.rel_bias, "prefix") else None  # type: ignore[return-value]
+            return position_terms(angles, None, None, layout)
+        return position_terms(angles, self.rel_bias(grid), getattr(self.rel_bias, "prefix", None), layout)
 
 
 def head_width(dim: int, num_heads: int) -> int:
     if num_heads < 1 or dim % num_heads:
         raise ValueError(f"{dim} channels do not split into {num_heads} heads. Change the width or num_heads.")
     return dim // num_heads
-
-
-def _required(grid: list[int] | None) -> list[int]:
-    if grid is None:
-        raise ValueError("Attention needs to know where its tokens are: pass grid=(height, width).")
-    return grid
 
 
 @torch.fx.wrap

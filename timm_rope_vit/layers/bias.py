@@ -1,12 +1,11 @@
 """A learned relative position bias. It maps a grid to one value per offset; `Attention` lays them out."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from ..ops.resample import resample_table
-from .checks import as_size
+from ..own_format import fit_table
+from .checks import Device, Size, as_size
 
 torch.fx.wrap(resample_table)
 
@@ -26,18 +25,14 @@ class RelativeBias(nn.Module):
     """
 
     def __init__(
-        self,
-        num_heads: int,
-        grid: int | tuple[int, int],
-        prefix: bool = False,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
+        self, num_heads: int, grid: Size, prefix: bool = False, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__()
         self.num_heads = num_heads
         self.grid = height, width = as_size("grid", grid)
         self.table = nn.Parameter(torch.empty(num_heads, 2 * height - 1, 2 * width - 1, device=device, dtype=dtype))
         self.prefix = nn.Parameter(torch.empty(num_heads, 3, device=device, dtype=dtype)) if prefix else None
+        self.register_load_state_dict_pre_hook(fit_table)
         self.reset_parameters()
 
     def forward(self, grid: tuple[int, int]) -> Tensor:
@@ -55,12 +50,6 @@ class RelativeBias(nn.Module):
             table = resample_table(self.table.detach(), list(grid)).contiguous()
             self.table = nn.Parameter(table, self.table.requires_grad)
             self.grid = grid
-
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        saved = state_dict.get(prefix + "table")
-        if saved is not None and saved.ndim == 3:
-            state_dict[prefix + "table"] = resample_table(saved, list(self.grid))
-        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, grid={self.grid}, prefix={self.prefix is not None}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
@@ -30,7 +30,17 @@ class EncodingSpec:
 Factory = Callable[[EncodingSpec], nn.Module]
 FactoryT = TypeVar("FactoryT", bound=Factory)
 
-_factories: dict[str, dict[str, Factory]] = {"rope": {}, "rel_bias": {}}
+_factories: dict[str, dict[str, Factory]] = {
+    "rope": {
+        "axial": lambda s: AxialRope(s.head_dim, *_rope_options(s)),
+        "mixed": lambda s: MixedRope(s.head_dim, s.num_heads, *_rope_options(s)),
+    },
+    "rel_bias": {"table": lambda s: RelativeBias(s.num_heads, s.grid, s.num_prefix_tokens > 0, s.device, s.dtype)},
+}
+
+
+def _rope_options(s: EncodingSpec) -> tuple[Any, ...]:
+    return s.rope_theta, s.rope_axes, s.rope_coords, s.grid, s.device, s.dtype
 
 
 def register_encoding(slot: Literal["rope", "rel_bias"], name: str) -> Callable[[FactoryT], FactoryT]:
@@ -49,21 +59,6 @@ def register_encoding(slot: Literal["rope", "rel_bias"], name: str) -> Callable[
         return factory
 
     return register
-
-
-@register_encoding("rope", "axial")
-def _axial(s: EncodingSpec) -> nn.Module:
-    return AxialRope(s.head_dim, s.rope_theta, s.rope_axes, s.rope_coords, s.grid, s.device, s.dtype)
-
-
-@register_encoding("rope", "mixed")
-def _mixed(s: EncodingSpec) -> nn.Module:
-    return MixedRope(s.head_dim, s.num_heads, s.rope_theta, s.rope_axes, s.rope_coords, s.grid, s.device, s.dtype)
-
-
-@register_encoding("rel_bias", "table")
-def _table(s: EncodingSpec) -> nn.Module:
-    return RelativeBias(s.num_heads, s.grid, s.num_prefix_tokens > 0, s.device, s.dtype)
 
 
 def build_encoding(slot: str, name: str, spec: EncodingSpec) -> nn.Module | None:

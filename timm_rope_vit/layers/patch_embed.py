@@ -1,6 +1,5 @@
 """From images of any size to a map of tokens."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,28 +12,20 @@ from .checks import Size, as_size
 
 
 class PatchEmbed(nn.Module):
-    """(batch, channels, height, width) -> (batch, rows, columns, embed_dim).
+    """(batch, channels, height, width) -> (batch, rows, columns, dim).
 
     With `pad`, zeros at the bottom and right complete the last patches; without, they are dropped.
     `img_size` and `grid_size` are nominal: they size the learned tables, and constrain no input.
     """
 
     def __init__(
-        self,
-        img_size: Size,
-        patch_size: Size,
-        in_chans: int,
-        embed_dim: int,
-        norm_layer: Callable[..., nn.Module] | None = None,
-        bias: bool = True,
-        pad: bool = True,
-        **dd: Any,
+        self, img_size: Size, patch_size: Size, in_chans: int, dim: int, norm: nn.Module, pad: bool, **conv: Any
     ) -> None:
         super().__init__()
         self.pad = pad
         self.patch_size = as_size("patch_size", patch_size)
-        self.proj = nn.Conv2d(in_chans, embed_dim, self.patch_size, self.patch_size, bias=bias, **dd)
-        self.norm = norm_layer(embed_dim, **dd) if norm_layer else nn.Identity()
+        self.proj = nn.Conv2d(in_chans, dim, self.patch_size, self.patch_size, **conv)
+        self.norm = norm
         self.set_input_size(img_size)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -73,4 +64,5 @@ def _whole_patches(x: Tensor, channels: int, patch_size: tuple[int, int], pad: b
     bottom, right = _count(x.shape[2], tall, pad) * tall - x.shape[2], _count(x.shape[3], wide, pad) * wide - x.shape[3]
     if is_dynamic(list(x.shape[2:])) or bottom != 0 or right != 0:
         x = F.pad(x, (0, right, 0, bottom))  # a negative amount crops
-    return x
+    # Unless its input has channels last, Inductor compiles a convolution's backward pass anew for other sizes.
+    return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from .._timm_private import checkpoint
 from ..ops.modes import is_dynamic
 from ..ops.windows import window_layouts
+from ..own_format import fit_window, size_buffer
 from .attention import Attention
-from .checks import saved_size, size_buffer
 
 torch.fx.wrap(window_layouts)
 
@@ -39,21 +39,14 @@ def _stack_neighbours(x: Tensor) -> Tensor:
 
 
 class Stage(nn.Module):
-    def __init__(
-        self,
-        downsample: nn.Module,
-        blocks: Sequence[nn.Module],
-        num_heads: int,
-        window: tuple[int, int],
-        has_bias: bool,
-    ) -> None:
+    def __init__(self, downsample: nn.Module, blocks: Sequence[Any], window: tuple[int, int]) -> None:
         super().__init__()
         self.downsample = downsample
         self.blocks = nn.ModuleList(blocks)
-        self.num_heads = num_heads
         self.window_size = window
-        self.has_bias = has_bias
+        self.has_bias = any(block.attn.rel_bias is not None for block in blocks)
         self.grad_checkpointing = False
+        self.register_load_state_dict_pre_hook(fit_window)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.downsample(x)
@@ -73,21 +66,7 @@ class Stage(nn.Module):
                 resize(window)
 
     def record_window(self) -> None:
-        """Save the window with each attention, so that loading can refuse another: no weight's shape shows it."""
+        """Save the window with each attention, so that loading can refuse another."""
         for module in self.modules():
             if isinstance(module, Attention):
                 module.register_buffer("window", size_buffer(self.window_size, next(module.parameters()).device))
-
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        for key, saved in state_dict.items():
-            if key.startswith(prefix) and key.endswith(".attn.window") and not saved.is_meta:
-                if (window := saved_size(saved, self.window_size)) != self.window_size:
-                    raise ValueError(
-                        f"{prefix[:-1]} was trained with window_size={window}, but the model has {self.window_size}. "
-                        "Build it with the first; set_input_size(window_size=...) then changes the window."
-                    )
-                state_dict[key] = size_buffer(window, saved.device)
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def extra_repr(self) -> str:
-        return f"window_size={self.window_size}"

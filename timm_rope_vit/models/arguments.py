@@ -3,12 +3,9 @@
 A saved `config.json` holds only the arguments that its author passed, so a default must never change.
 """
 
-import inspect
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from types import UnionType
-from typing import Any, get_args, get_origin
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -56,10 +53,6 @@ class Arguments:
     device: torch.device | str | None = None
     dtype: torch.dtype | None = None
 
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            setattr(self, field.name, _meaning(field.name, getattr(self, field.name), field.type))
-
     @property
     def dd(self) -> dict[str, Any]:
         return {"device": self.device, "dtype": self.dtype}
@@ -91,30 +84,3 @@ class SwinArguments(Arguments):
     init_values: float | None = None
     norm_eps: float = 1e-5
     drop_path_rate: float = 0.1
-
-
-def takes(arguments: type[Arguments]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Show these arguments, in place of `**kwargs`, to `help` and `inspect.signature`."""
-
-    def sign(init: Any) -> Callable[..., None]:
-        init.__signature__ = inspect.signature(arguments.__init__)
-        return init
-
-    return sign
-
-
-def _meaning(name: str, value: Any, annotation: Any) -> Any:
-    """Read a value that arrived as text, as `--model-kwargs abs_pos=false` and YAML's `1e-5` do."""
-    options = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
-    if not isinstance(value, str) or str in options:
-        return value
-    kinds = {list if get_origin(option) is Sequence else option for option in options}
-    try:
-        meaning = json.loads(value.lower().replace("none", "null").replace("(", "[").replace(")", "]"))
-    except ValueError:
-        meaning = value
-    if type(meaning) not in kinds and not (type(meaning) is int and float in kinds):
-        words = {bool: "true or false", int: "a whole number", float: "a number", list: "a list such as [2, 4]"}
-        wanted = " or ".join(word for kind, word in words.items() if kind in kinds) or "a torch.dtype"
-        raise ValueError(f"{name} must be {wanted}, not the text {value!r}.")
-    return meaning

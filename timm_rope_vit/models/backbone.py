@@ -1,20 +1,22 @@
 """What the ViT and the Swin share: the stem, the making of a block, and timm's housekeeping."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from timm.layers import LayerNorm, Mlp, RmsNorm, SwiGLUPacked, get_act_layer, trunc_normal_
+from timm.layers import LayerNorm, LayerScale, Mlp, RmsNorm, SwiGLUPacked, get_act_layer, trunc_normal_
 from torch import Tensor, nn
 
 from .._timm_private import update_model_input_size
 from ..layers.attention import Attention, head_width
 from ..layers.block import Block
-from ..layers.checks import check_choice, saved_size, size_buffer
+from ..layers.checks import check_choice
 from ..layers.encodings import EncodingSpec, build_encoding
 from ..layers.patch_embed import PatchEmbed
 from ..ops.resample import resample_embedding
+from ..own_format import fit_embedding, size_buffer
 from .arguments import Arguments, Size
 
 torch.fx.wrap(resample_embedding)
@@ -25,6 +27,10 @@ _NORMS = {"layernorm": LayerNorm, "rmsnorm": RmsNorm}
 class Backbone(nn.Module):
     """The part of timm's model API that does not depend on the architecture."""
 
+    def __init_subclass__(cls, arguments: Any = None) -> None:
+        if arguments:  # `help` and `inspect.signature` show these in place of **kwargs
+            cls.__init__.__signature__ = inspect.signature(arguments.__init__)  # type: ignore[attr-defined]
+
     def __init__(self, args: Arguments, patch_embed: PatchEmbed) -> None:
         super().__init__()
         self.in_chans = args.in_chans
@@ -32,30 +38,25 @@ class Backbone(nn.Module):
         self.num_classes = args.num_classes
         self.global_pool = args.global_pool
         self.dynamic_img_size = True
+        self.feature_info: list[dict[str, Any]] = []
         self.patch_embed = patch_embed
         shape = (1, patch_embed.num_patches, args.embed_dim)
         self.pos_embed = nn.Parameter(torch.empty(shape, **args.dd)) if args.abs_pos else None
         self.pos_embed_antialias = args.pos_embed_antialias
         # Saved because the embedding's length does not show its height and width.
         self.register_buffer("pos_embed_grid", None)
+        self.register_load_state_dict_pre_hook(fit_embedding)
 
     def _patches(self, x: Tensor) -> Tensor:
         """Images -> (batch, rows, columns, embed_dim), with the absolute embedding if there is one."""
         x = self.patch_embed(x)
         if self.pos_embed is not None:
-            embedding = self._resampled(self.pos_embed, list(self.patch_embed.grid_size), x.shape[1:-1])
-            x = x + embedding.unflatten(1, x.shape[1:-1])
+            stored, grid = list(self.patch_embed.grid_size), [x.shape[1], x.shape[2]]
+            x = x + resample_embedding(self.pos_embed, stored, grid, self.pos_embed_antialias).unflatten(1, grid)
         return x
 
-    def _resampled(self, embedding: Tensor, stored: list[int], grid: list[int]) -> Tensor:
-        return resample_embedding(embedding, stored, grid, self.pos_embed_antialias)
-
     def init_weights(self, needs_reset: bool = True) -> None:
-        """Initialise every parameter and buffer, as is needed after `to_empty`.
-
-        Args:
-            needs_reset: False skips the modules that have just initialised themselves.
-        """
+        """Initialise every parameter and buffer, as after `to_empty`. Modules that are new need no reset."""
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 trunc_normal_(module.weight, std=0.02)
@@ -63,23 +64,31 @@ class Backbone(nn.Module):
                     nn.init.zeros_(module.bias)
             elif needs_reset and callable(reset := getattr(module, "reset_parameters", None)):
                 reset()
-        if self.pos_embed is not None:
-            trunc_normal_(self.pos_embed, std=0.02)
+        for embedding in self.parameters(recurse=False):  # the absolute one, and prefix tokens
+            trunc_normal_(embedding, std=0.02)
         self._record_sizes()
 
     @torch.jit.ignore
     def no_weight_decay(self) -> set[str]:
         return position_parameter_names(self)
 
+    @torch.jit.ignore
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        for module in self.modules():
+            if "grad_checkpointing" in vars(module):
+                module.grad_checkpointing = enable  # type: ignore[assignment]
+
     def _resize_stem(self, img_size: Size | None, patch_size: Size | None) -> None:
         """Resize the stem and record it, so that a saved `config.json` rebuilds this model."""
-        before = self.patch_embed.grid_size
+        before, stride = self.patch_embed.grid_size, max(self.patch_embed.patch_size)
         self.patch_embed.set_input_size(img_size, patch_size)
         grid = self.patch_embed.grid_size
         if self.pos_embed is not None and grid != before:
-            resampled = self._resampled(self.pos_embed.detach(), list(before), list(grid)).contiguous()
-            self.pos_embed = nn.Parameter(resampled, self.pos_embed.requires_grad)
+            resampled = resample_embedding(self.pos_embed.detach(), list(before), list(grid), self.pos_embed_antialias)
+            self.pos_embed = nn.Parameter(resampled.contiguous(), self.pos_embed.requires_grad)
             self._record_sizes()
+        for info in self.feature_info:
+            info["reduction"] = info["reduction"] // stride * max(self.patch_embed.patch_size)
         update_model_input_size(self, self.patch_embed.img_size, patch_size=patch_size)
         if img_size is not None:
             adopt_input_size(self, self.patch_embed.img_size)
@@ -94,28 +103,17 @@ class Backbone(nn.Module):
         self._record_sizes()  # a cast to 16 bits would round them
         return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        saved = state_dict.get(prefix + "pos_embed_grid")
-        if saved is not None and not saved.is_meta and prefix + "pos_embed" in state_dict:
-            grid = list(self.patch_embed.grid_size)
-            resampled = self._resampled(state_dict[prefix + "pos_embed"], list(saved_size(saved, grid)), grid)
-            state_dict[prefix + "pos_embed"] = resampled.contiguous()
-            state_dict[prefix + "pos_embed_grid"] = size_buffer(grid, saved.device)
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
 
 def norm_layer(args: Arguments) -> Any:
     check_choice("norm_layer", args.norm_layer, _NORMS)
     return partial(_NORMS[args.norm_layer], eps=args.norm_eps)
 
 
-def build_block(
-    args: Arguments, dim: int, heads: int, grid: tuple[int, int], num_prefix: int, drop_path: float
-) -> Block:
-    """A block with encodings of its own, whose training grid is `grid`."""
+def build_block(args: Arguments, dim: int, heads: int, grid: tuple[int, int], prefix: int, drop_path: float) -> Block:
+    """A block with encodings of its own, whose training grid is `grid`, for that many `prefix` tokens."""
     norm, dd = norm_layer(args), args.dd
     rope_options = (args.rope_theta, args.rope_axes, args.rope_coords)
-    spec = EncodingSpec(heads, head_width(dim, heads), grid, num_prefix, *rope_options, **dd)
+    spec = EncodingSpec(heads, head_width(dim, heads), grid, prefix, *rope_options, **dd)
     attn = Attention(
         dim,
         heads,
@@ -125,7 +123,7 @@ def build_block(
         proj_bias=args.proj_bias,
         attn_drop=args.attn_drop_rate,
         proj_drop=args.proj_drop_rate,
-        num_prefix_tokens=num_prefix,
+        num_prefix_tokens=prefix,
         rope=build_encoding("rope", args.rope, spec),
         rel_bias=build_encoding("rel_bias", args.rel_bias, spec),
         norm_layer=norm,
@@ -138,7 +136,8 @@ def build_block(
         mlp: nn.Module = SwiGLUPacked(dim, 2 * hidden, **mlp_options)
     else:
         mlp = Mlp(dim, hidden, act_layer=get_act_layer(args.act_layer), **mlp_options)
-    return Block(dim, attn, mlp, norm, args.init_values, drop_path, **dd)
+    scale = partial(LayerScale, dim, args.init_values, **dd) if args.init_values else nn.Identity
+    return Block(attn, mlp, partial(norm, dim, **dd), scale, drop_path)
 
 
 def position_parameter_names(model: nn.Module) -> set[str]:

@@ -11,12 +11,13 @@ import torch
 from timm.models import build_model_with_cfg, resolve_pretrained_cfg
 from torch import nn
 
-from .._timm_private import FeatureGetterNet
+from .._timm_private import FeatureGetterNet, update_model_args
 from ..layers.checks import as_size
 from .backbone import Backbone, adopt_input_size, position_parameter_names
 from .conventions import Request
 from .loading import filter_checkpoint
 from .swin import SwinTransformer
+from .text_values import TEXT_IS_READ, read_text_values
 
 # Swin's trainer pickles its settings beside the weights. Read as a plain mapping, they run none of yacs's code.
 _SETTINGS_AS_MAPPING = (OrderedDict, "yacs.config.CfgNode")
@@ -50,6 +51,8 @@ def build(
     backbone: type[Backbone], name: str, defaults: dict[str, Any], pretrained: bool, kwargs: dict[str, Any]
 ) -> nn.Module:
     """Create the entrypoint `name`, with the caller's `kwargs` over its `defaults`."""
+    kwargs = read_text_values(backbone, kwargs, kwargs.get("pretrained_model_args", {}))
+    has_text = kwargs.pop(TEXT_IS_READ, False)
     if pretrained:
         _check_has_weights(name, kwargs)
     # Libraries pass this to any timm ViT that must take other sizes.
@@ -79,6 +82,8 @@ def build(
             feature_cfg=feature_cfg,
             **(defaults | kwargs),
         )
+    if has_text:
+        update_model_args(model, **{TEXT_IS_READ: True})
     # A saved model keeps the preprocessing that it was saved with, unless the caller resizes it.
     saved_img_size = kwargs.get("pretrained_model_args", {}).get("img_size")
     overlay = kwargs.get("pretrained_cfg_overlay") or {}

@@ -10,7 +10,7 @@ from timm.models import clean_state_dict
 
 from ..formats import FORMATS
 from ..formats.format import Format, State, Target
-from ..layers.checks import size_buffer
+from ..own_format import size_buffer
 from .backbone import Backbone
 from .conventions import Request
 

@@ -12,33 +12,33 @@ from .._timm_private import feature_take_indices, update_model_args
 from ..layers.checks import as_size
 from ..layers.patch_embed import PatchEmbed
 from ..layers.stage import PatchMerging, Stage
-from .arguments import Size, SwinArguments, WindowSize, takes
+from .arguments import Size, SwinArguments, WindowSize
 from .backbone import Backbone, build_block, norm_layer
 
 _MAX_WINDOW_TOKENS = 512 * 512  # Swin-T's bias tables then take 0.6 GB
 
 
-class SwinTransformer(Backbone):
-    """Swin with RoPE, a relative bias or both, in window-local coordinates. It takes `SwinArguments`."""
+class SwinTransformer(Backbone, arguments=SwinArguments):
+    """Swin with RoPE, a relative bias or both, in window-local coordinates."""
 
-    @takes(SwinArguments)
     def __init__(self, **kwargs: Any) -> None:
         args = SwinArguments(**kwargs)
         if len(args.depths) != len(args.num_heads):
             raise ValueError(f"depths={args.depths} and num_heads={args.num_heads} need one entry each per stage.")
-        norm, dd = norm_layer(args), args.dd
-        super().__init__(args, PatchEmbed(args.img_size, args.patch_size, args.in_chans, args.embed_dim, norm, **dd))
+        dim, norm, dd = args.embed_dim, norm_layer(args), args.dd
+        stem = PatchEmbed(args.img_size, args.patch_size, args.in_chans, dim, norm(dim, **dd), pad=True, **dd)
+        super().__init__(args, stem)
         self.window_sizes = _per_stage(args.window_size, len(args.depths))
+        self.num_heads = list(args.num_heads)
         self.output_fmt = "NHWC"
 
         self.layers = nn.Sequential()
-        self.feature_info: list[dict[str, Any]] = []
         drop_paths: Any = calculate_drop_path_rates(args.drop_path_rate, list(args.depths), stagewise=True)
         for i, (heads, window, rates) in enumerate(zip(args.num_heads, self.window_sizes, drop_paths, strict=True)):
             dim = self.num_features = args.embed_dim * 2**i
             downsample = PatchMerging(dim // 2, norm, **dd) if i else nn.Identity()
             blocks = [build_block(args, dim, heads, window, 0, rate) for rate in rates]
-            self.layers.append(Stage(downsample, blocks, heads, window, has_bias=args.rel_bias != "none"))
+            self.layers.append(Stage(downsample, blocks, window))
             reduction = max(self.patch_embed.patch_size) * 2**i
             self.feature_info.append({"module": f"layers.{i}", "num_chs": dim, "reduction": reduction})
         self.norm = norm(dim, **dd) if args.final_norm else nn.Identity()
@@ -88,11 +88,6 @@ class SwinTransformer(Backbone):
         return {"stem": r"^(?:patch_embed|pos_embed)", "blocks": r"^layers\.(\d+)" if coarse else blocks}
 
     @torch.jit.ignore
-    def set_grad_checkpointing(self, enable: bool = True) -> None:
-        for stage in self._stages():
-            stage.grad_checkpointing = enable
-
-    @torch.jit.ignore
     def get_classifier(self) -> nn.Module:
         return self.head.fc
 
@@ -116,13 +111,8 @@ class SwinTransformer(Backbone):
             self.norm = nn.Identity().train(self.training)
         if prune_head or narrower:
             self.reset_classifier(0, "")
-        update_model_args(
-            self,
-            depths=[len(stage.blocks) for stage in self._stages()],
-            num_heads=[stage.num_heads for stage in self._stages()],
-            window_size=self.window_sizes,
-            final_norm=not isinstance(self.norm, nn.Identity),
-        )
+        update_model_args(self, depths=[len(s.blocks) for s in self._stages()], num_heads=self.num_heads[: last + 1])
+        update_model_args(self, window_size=self.window_sizes, final_norm=not isinstance(self.norm, nn.Identity))
         return take
 
     def set_input_size(
@@ -132,20 +122,15 @@ class SwinTransformer(Backbone):
         window_size: WindowSize | None = None,
         window_ratio: int | None = None,
     ) -> None:
-        """Record another nominal size. Unlike in timm, the window changes only if you ask.
+        """Record another nominal size, and resample the stem's kernel to another patch size.
 
-        Args:
-            img_size: The new nominal size.
-            patch_size: A new patch size; the stem's kernel is resampled.
-            window_size: A new window. Bias tables are stretched; RoPE keeps its training grid.
-            window_ratio: Instead of `window_size`, the grid of patches divided by this (8 in the paper).
+        Unlike in timm, the window changes only if you ask: to `window_size`, or to the grid of patches
+        divided by `window_ratio` (8 in the paper). Bias tables then stretch; RoPE keeps its training grid.
         """
         if window_size is not None and window_ratio is not None:
             raise ValueError("Pass window_size or window_ratio, not both.")
         windows = self.window_sizes if window_size is None else _per_stage(window_size, len(self.layers))
         self._resize_stem(img_size, patch_size)
-        for i, info in enumerate(self.feature_info):
-            info["reduction"] = max(self.patch_embed.patch_size) * 2**i
         if window_ratio is not None:
             windows = _per_stage([max(side // window_ratio, 1) for side in self.patch_embed.grid_size], len(windows))
         if windows != self.window_sizes:
@@ -172,8 +157,5 @@ def _per_stage(window_size: Any, stages: int) -> list[tuple[int, int]]:
         raise ValueError(f"window_size must be one size, or one for each of the {stages} stages, not {window_size}.")
     windows = [as_size("window_size", window) for window in window_size]
     if max(map(math.prod, windows)) > _MAX_WINDOW_TOKENS:
-        raise ValueError(
-            f"window_size={max(windows)} is more than {_MAX_WINDOW_TOKENS:,} tokens. It counts patches, not pixels; "
-            "7 to 32 is usual."
-        )
+        raise ValueError(f"window_size={max(windows)} is more than {_MAX_WINDOW_TOKENS:,} tokens; 7 to 32 is usual.")
     return windows

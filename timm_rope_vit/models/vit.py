@@ -3,15 +3,8 @@
 from typing import Any
 
 import torch
-from timm.layers import (
-    AttentionPoolLatent,
-    PatchDropoutWithIndices,
-    calculate_drop_path_rates,
-    get_act_layer,
-    get_device_dtype,
-    trunc_normal_,
-)
-from timm.layers.patch_dropout import patch_dropout_forward
+from timm.layers import AttentionPoolLatent, calculate_drop_path_rates, get_act_layer, get_device_dtype
+from timm.layers.patch_dropout import PatchDropoutWithIndices, patch_dropout_forward
 from timm.models.vision_transformer import global_pool_nlc
 from torch import Tensor, nn
 
@@ -19,7 +12,7 @@ from .._timm_private import checkpoint, feature_take_indices, update_model_args
 from ..layers.checks import check_choice
 from ..layers.patch_embed import PatchEmbed
 from ..ops.layout import Layout, grid_layout, take_patches
-from .arguments import Size, VitArguments, takes
+from .arguments import Size, VitArguments
 from .backbone import Backbone, build_block, norm_layer
 
 torch.fx.wrap(grid_layout)
@@ -34,24 +27,22 @@ class PatchDropout(PatchDropoutWithIndices):
         return patch_dropout_forward(x, self.prob, 0, self.ordered, self.training)
 
 
-class VisionTransformer(Backbone):
-    """ViT with RoPE, a relative bias and an absolute embedding, in any combination. It takes `VitArguments`."""
+class VisionTransformer(Backbone, arguments=VitArguments):
+    """ViT with RoPE, a relative bias and an absolute embedding, in any combination."""
 
-    @takes(VitArguments)
     def __init__(self, **kwargs: Any) -> None:
         args = VitArguments(**kwargs)
         dim, norm, dd = args.embed_dim, norm_layer(args), args.dd
-        stem_options = {"bias": not args.pre_norm, "pad": args.dynamic_img_pad, **dd}
+        stem_options = {"norm": nn.Identity(), "pad": args.dynamic_img_pad, "bias": not args.pre_norm, **dd}
         super().__init__(args, PatchEmbed(args.img_size, args.patch_size, args.in_chans, dim, **stem_options))
         self.num_features = dim
-        self.head_hidden_size = _pooled_width(dim, args.global_pool)
         self.has_class_token = args.class_token
         self.has_bias = args.rel_bias != "none"
         self.num_reg_tokens = args.reg_tokens
         self.num_prefix_tokens = int(args.class_token) + args.reg_tokens
         self.pool_include_prefix = args.pool_include_prefix
         self.grad_checkpointing = False
-        self._check_pool(args.global_pool)
+        self.head_hidden_size = self._pooled_width(args.global_pool)
 
         self.cls_token = nn.Parameter(torch.empty(1, 1, dim, **dd)) if args.class_token else None
         self.reg_token = nn.Parameter(torch.empty(1, args.reg_tokens, dim, **dd)) if args.reg_tokens else None
@@ -62,10 +53,8 @@ class VisionTransformer(Backbone):
         drop_paths: Any = calculate_drop_path_rates(args.drop_path_rate, args.depth)
         grid, prefix = self.patch_embed.grid_size, self.num_prefix_tokens
         self.blocks = nn.ModuleList(build_block(args, dim, args.num_heads, grid, prefix, rate) for rate in drop_paths)
-        self.feature_info: list[dict[str, Any]] = [
-            {"module": f"blocks.{i}", "num_chs": dim, "reduction": max(self.patch_embed.patch_size)}
-            for i in range(args.depth)
-        ]
+        stride = max(self.patch_embed.patch_size)
+        self.feature_info = [{"module": f"blocks.{i}", "num_chs": dim, "reduction": stride} for i in range(args.depth)]
 
         norm_after_pool = args.global_pool in ("avg", "avgmax", "max") if args.fc_norm is None else args.fc_norm
         self.norm = norm(dim, **dd) if args.final_norm and not norm_after_pool else nn.Identity()
@@ -86,14 +75,9 @@ class VisionTransformer(Backbone):
     def forward_features(
         self, x: Tensor, keep_indices: Tensor | None = None, attn_mask: Tensor | None = None
     ) -> Tensor:
-        """Images -> (batch, prefix tokens + patches, embed_dim).
+        """(batch, channels, height, width) -> (batch, prefix tokens + patches, embed_dim).
 
-        Args:
-            x: (batch, channels, height, width).
-            keep_indices: (batch, kept) row-major indices of the patches to run on, in any order.
-                Each keeps its position. This replaces patch dropout.
-            attn_mask: Broadcasts to (batch, heads, tokens, tokens), prefix tokens included.
-                Boolean (true attends) or added to the logits.
+        The other two arguments are those of `Attention`. `keep_indices` replaces patch dropout.
         """
         x, layout = self._embed(x, keep_indices, attn_mask, may_drop=True)
         return self.norm(self._run_blocks(x, layout, [], len(self.blocks))[0])
@@ -129,7 +113,7 @@ class VisionTransformer(Backbone):
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         if self.attn_pool is not None:
             x = self.attn_pool(x if self.pool_include_prefix else x[:, self.num_prefix_tokens :])
-        elif self.global_pool == "token_avg":
+        elif self.global_pool == "token_avg":  # as DINOv2's classifiers pool
             x = torch.cat((x[:, 0], global_pool_nlc(x, "avg", self.num_prefix_tokens, self.pool_include_prefix)), dim=1)
         else:
             x = global_pool_nlc(x, self.global_pool, self.num_prefix_tokens, self.pool_include_prefix)
@@ -169,9 +153,6 @@ class VisionTransformer(Backbone):
 
     def init_weights(self, needs_reset: bool = True) -> None:
         super().init_weights(needs_reset)
-        for token in (self.cls_token, self.reg_token):
-            if token is not None:
-                trunc_normal_(token, std=0.02)
         if self.attn_pool is not None:
             self.attn_pool.init_weights()
 
@@ -183,21 +164,14 @@ class VisionTransformer(Backbone):
         }
 
     @torch.jit.ignore
-    def set_grad_checkpointing(self, enable: bool = True) -> None:
-        self.grad_checkpointing = enable
-
-    @torch.jit.ignore
     def get_classifier(self) -> nn.Module:
         return self.head
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         if global_pool is not None:
-            self._check_pool(global_pool)
-            width = _pooled_width(self.embed_dim, global_pool)
+            width = self._pooled_width(global_pool)
             if width != self.head_hidden_size and not isinstance(self.fc_norm, nn.Identity):
-                raise ValueError(
-                    f"fc_norm does not fit that pooling; create the model with global_pool={global_pool!r}."
-                )
+                raise ValueError(f"fc_norm has another width; create the model with global_pool={global_pool!r}.")
             if global_pool != "map":
                 self.attn_pool = None
             elif self.attn_pool is None:
@@ -227,18 +201,12 @@ class VisionTransformer(Backbone):
     def set_input_size(self, img_size: Size | None = None, patch_size: Size | None = None) -> None:
         """Store the embedding and the tables at another size. The training grid of RoPE stays."""
         self._resize_stem(img_size, patch_size)
-        for info in self.feature_info:
-            info["reduction"] = max(self.patch_embed.patch_size)
         for module in self.blocks.modules():
             if callable(resize := getattr(module, "set_grid", None)):
                 resize(self.patch_embed.grid_size)
 
-    def _check_pool(self, global_pool: str) -> None:
+    def _pooled_width(self, global_pool: str) -> int:
         check_choice("global_pool", global_pool, ("token", "token_avg", "avg", "avgmax", "max", "map", ""))
         if global_pool.startswith("token") and not self.has_class_token:
             raise ValueError(f'global_pool={global_pool!r} needs class_token=True; without one, use "avg".')
-
-
-def _pooled_width(dim: int, global_pool: str) -> int:
-    """`"token_avg"` joins the class token and the mean of the patches, as DINOv2's classifiers do."""
-    return 2 * dim if global_pool == "token_avg" else dim
+        return self.embed_dim * (2 if global_pool == "token_avg" else 1)

@@ -2,7 +2,7 @@
 
 import importlib
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import torch
 
@@ -27,34 +27,24 @@ def set_attention_backend(backend: AttentionBackend = "auto", *, rotation: Rotat
             `"math"` is the formula in plain operations, whose weights a hook on `attn_drop` sees, and
             `"auto"` picks between SDPA and math for each call.
         rotation: `"triton"` rotates q and k with the Triton kernel, on CUDA.
-
-    Raises:
-        ValueError: A name is unknown.
-        RuntimeError: The library behind a name is missing.
     """
     for kind, name, names in (("attention", backend, AttentionBackend), ("rotation", rotation, RotationBackend)):
         if name not in get_args(names):
             raise ValueError(f"Unknown {kind} back end {name!r}; choose from {get_args(names)}.")
     if backend == "xformers":
-        _require(
-            "xformers.ops",
-            "memory_efficient_attention",
-            "Install xformers 0.0.35, or a later one together with mslk from PyTorch's package index",
-        )
+        remedy = "Install xformers 0.0.35, or a later one together with mslk from PyTorch's package index"
+        _require("xformers.ops", "memory_efficient_attention", remedy)
     if rotation == "triton":
         _require("triton", "jit", "Install triton")
     selected.attention, selected.rotation = backend, rotation
 
 
 def is_math_selected() -> bool:
-    if torch.jit.is_scripting():  # a scripted model cannot read the selection
-        return False
-    else:
-        return selected.attention == "math"
+    return False if torch.jit.is_scripting() else selected.attention == "math"  # a script cannot read the selection
 
 
-def _require(module: str, name: str, remedy: str) -> Any:
+def _require(module: str, name: str, remedy: str) -> None:
     try:
-        return getattr(importlib.import_module(module), name)
+        getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
         raise RuntimeError(f"Cannot use {module}.{name}: {error}. {remedy}, or keep the default back end.") from error

@@ -51,10 +51,8 @@ def xformers(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float,
     try:
         return memory_efficient_attention(q, k, v, attn_bias=bias, p=dropout, scale=scale)
     except NotImplementedError as error:
-        raise RuntimeError(
-            f"xformers has no kernel for this {q.dtype} input on {q.device}; it needs a supported CUDA GPU. "
-            'Call set_attention_backend("auto") instead.'
-        ) from error
+        cause = f"xformers has no kernel for this {q.dtype} input on {q.device}; it needs a supported CUDA GPU"
+        raise RuntimeError(f'{cause}. Call set_attention_backend("auto") instead.') from error
 
 
 KERNELS = {kernel.__name__: kernel for kernel in (reference, float32, sdpa, xformers)}

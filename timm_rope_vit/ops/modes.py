@@ -23,24 +23,20 @@ def current_mode(*tensors: Tensor | None) -> Mode:
 
 
 def is_dynamic(sizes: list[int]) -> bool:
-    """Whether a graph is being recorded that must serve other values of these sizes.
+    """Whether a graph is being recorded for other sizes too. It would keep only one side of a branch on them."""
+    return False if torch.jit.is_scripting() else torch.jit.is_tracing() or not all(map(has_static_value, sizes))
 
-    A recording keeps only the side of a Python branch that its example took, so shortcuts that
-    depend on a size must then be skipped. TorchScript keeps both sides.
-    """
-    if torch.jit.is_scripting():
-        return False
-    else:
-        return torch.jit.is_tracing() or not all(has_static_value(size) for size in sizes)
+
+def is_readable(x: Tensor) -> bool:
+    """Whether Python can look at the values of `x` without waiting for a device or breaking a graph."""
+    return False if torch.jit.is_scripting() else type(x) is Tensor and x.is_cpu and current_mode() == "eager"
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The dtype that a linear layer gives `x`."""
     if torch.jit.is_scripting():
         return x.dtype
-    else:
-        is_cast = _is_autocast(x) and x.dtype != torch.float64
-        return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
+    return torch.get_autocast_dtype(x.device.type) if _is_autocast(x) and x.dtype != torch.float64 else x.dtype
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:

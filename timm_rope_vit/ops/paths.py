@@ -1,9 +1,11 @@
 """The one place that decides how attention runs. It is a pure function, so a CPU can ask what CUDA would do."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from .backend import AttentionBackend, RotationBackend
-from .modes import Mode
+import torch
+
+from .backend import AttentionBackend, RotationBackend, selected
+from .modes import Mode, current_mode
 
 CUDA_GRID_LIMIT = 65_535  # several kernels put the batch and the heads on grid axes of this length
 MAX_DENSE_TOKENS = 600  # up to here the whole bias is small, and one attention call is fastest
@@ -23,7 +25,7 @@ class Facts(NamedTuple):
     tokens: int
     heads: int
     has_dropout: bool
-    bias_is_grid_table: bool  # a table of offsets over a whole grid is all that is added to the logits
+    is_grid_bias: bool  # a table of offsets over a whole grid is all that is added to the logits
     trains_qkv: bool
     trains_bias: bool
 
@@ -34,6 +36,14 @@ class Path(NamedTuple):
     in_blocks: bool = False  # a few rows of queries at a time, so that the bias is never whole
     splits_batch: bool = False
     adds_second_order: bool = False  # the kernel's backward pass cannot be differentiated, so the reference's is
+
+
+def observe(qkv: tuple[Any, ...], bias: tuple[Any, ...], is_grid_bias: bool, dropout: float) -> Facts:
+    """The facts of a call, from the tensors behind q, k and v, and those behind the bias. Some may be None."""
+    q, mode = qkv[0], current_mode(*qkv, *bias)
+    trains = [torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in ts) for ts in (qkv, bias)]
+    tensors = (q.device.type, q.dtype.itemsize < 4, q.shape[0], q.shape[1], q.shape[2])
+    return Facts(selected.attention, selected.rotation, mode, *tensors, dropout > 0, is_grid_bias, *trains)
 
 
 def choose(facts: Facts) -> Path:
@@ -47,10 +57,12 @@ def choose(facts: Facts) -> Path:
     if facts.sequences == 0:
         return Path("reference", "reference")
 
-    rotation = _rotation(facts)
+    # A compiler fuses the reference rotation into one kernel, and other devices lack complex arithmetic.
+    has_complex = facts.mode == "eager" and facts.device in ("cpu", "cuda")
+    rotation: Rotation = "triton" if facts.rotation == "triton" else "complex" if has_complex else "reference"
     second_order = facts.mode == "eager" and (facts.trains_qkv or facts.trains_bias)
     splits_batch = facts.device == "cuda" and facts.sequences > CUDA_GRID_LIMIT
-    if facts.bias_is_grid_table and not splits_batch and facts.tokens > MAX_DENSE_TOKENS:
+    if facts.is_grid_bias and not splits_batch and facts.tokens > MAX_DENSE_TOKENS:
         return Path(rotation, fused, in_blocks=True, adds_second_order=second_order)
     if facts.device == "cpu" and facts.backend == "auto":
         # The fused CPU kernel has no bias gradient, no dropout, and a slow 16-bit backward pass on windows.
@@ -61,10 +73,3 @@ def choose(facts: Facts) -> Path:
     if facts.device == "cuda" and ((facts.trains_bias and not facts.trains_qkv) or facts.heads > CUDA_GRID_LIMIT):
         return Path(rotation, "reference")
     return Path(rotation, fused, splits_batch=splits_batch, adds_second_order=second_order)
-
-
-def _rotation(facts: Facts) -> Rotation:
-    if facts.rotation == "triton":
-        return "triton"
-    # A compiler fuses the reference into one kernel, and other devices lack complex arithmetic.
-    return "complex" if facts.mode == "eager" and facts.device in ("cpu", "cuda") else "reference"

@@ -40,9 +40,8 @@ def _resample(planes: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     rows, columns = rows.to(wide.dtype), columns.to(wide.dtype).t()
     if torch.jit.is_scripting():
         return (rows @ wide @ columns).to(planes.dtype)
-    else:
-        with without_autocast(planes):
-            return (rows @ wide @ columns).to(planes.dtype)
+    with without_autocast(planes):
+        return (rows @ wide @ columns).to(planes.dtype)
 
 
 def _bicubic_weights(old: int, new: int, antialias: bool, device: torch.device) -> Tensor:

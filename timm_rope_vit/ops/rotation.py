@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 
-def rotate_pairs(q: Tensor, k: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+def rotate_pairs(q: Tensor, k: Tensor, angles: Tensor | None) -> tuple[Tensor, Tensor]:
     """The formula, in real arithmetic, which can be scripted, compiled and exported."""
+    if angles is None:
+        return q, k
     cos, sin = angles.cos(), angles.sin()
     return _turn(q, cos, sin), _turn(k, cos, sin)
 
@@ -42,11 +44,6 @@ def _multiply(x: Tensor, turns: Tensor) -> Tensor:
     return product.to(x.dtype)
 
 
-@rotate.register_fake
-def _(q: Tensor, k: Tensor, angles: Tensor, kernel: str) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape)
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     _, _, angles, ctx.kernel = inputs
     # Attention keeps the rotated q and k for its own backward pass, so saving them costs nothing.
@@ -73,4 +70,5 @@ def _cross(y: Tensor, grad: Tensor) -> Tensor:
     return torch.addcmul(y[..., 0::2] * grad[..., 1::2], y[..., 1::2], grad[..., 0::2], value=-1)
 
 
+rotate.register_fake(lambda q, k, *_: (q.new_empty(q.shape), k.new_empty(k.shape)))
 rotate.register_autograd(_backward, setup_context=_save)

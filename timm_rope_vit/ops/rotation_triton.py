@@ -76,10 +76,6 @@ def _empty_outputs(q: Tensor, k: Tensor, angles: Tensor, *rotated: Tensor) -> tu
     return (*turned, q.new_empty((*q.shape[:3], angles.shape[3]), dtype=wide)) if rotated else turned
 
 
-rotate_back = torch.library.custom_op(
-    "timm_rope_vit::rotate_back",
-    launch,
-    mutates_args=(),
-    schema="(Tensor grad_q, Tensor grad_k, Tensor angles, Tensor q, Tensor k) -> (Tensor, Tensor, Tensor)",
-)
+_SCHEMA = "(Tensor grad_q, Tensor grad_k, Tensor angles, Tensor q, Tensor k) -> (Tensor, Tensor, Tensor)"
+rotate_back = torch.library.custom_op("timm_rope_vit::rotate_back", launch, mutates_args=(), schema=_SCHEMA)
 rotate_back.register_fake(_empty_outputs)

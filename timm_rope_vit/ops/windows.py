@@ -15,7 +15,7 @@ def window_layouts(x: Tensor, window: list[int], has_bias: bool = False) -> list
     """
     sides, grid = list(x.shape[1:-1]), list(window)
     dynamic = is_dynamic(sides)
-    span = grid if dynamic else [min(side, full) for side, full in zip(sides, grid)]  # noqa: B905
+    span = grid if dynamic else [min(side, grid[axis]) for axis, side in enumerate(sides)]
     coords = grid_coords(span, x.device)[None]
     offsets = shared_offsets(coords, grid, 0) if has_bias else None
     layouts: list[Layout] = []
@@ -24,7 +24,7 @@ def window_layouts(x: Tensor, window: list[int], has_bias: bool = False) -> list
         mask: Tensor | None = None
         if region is not None:
             mask = additive(region[:, None, :, None] == region[:, None, None, :], x).repeat(x.shape[0], 1, 1, 1)
-        layouts.append(Layout(grid, coords, span == grid, 0, offsets, mask, None, windows))
+        layouts.append(Layout(grid, coords, span == grid, 0, offsets, mask, windows=windows))
     return layouts
 
 
@@ -54,12 +54,11 @@ def _plan(sides: list[int], span: list[int], slot_coords: Tensor, shifted: bool)
     there are several: the roll joins tokens from opposite edges, and padding sees only padding.
     """
     device, dynamic, tokens = slot_coords.device, is_dynamic(sides), volume(sides)
-    counts = [(side + step - 1) // step for side, step in zip(sides, span)]  # noqa: B905
+    counts = [(side + span[axis] - 1) // span[axis] for axis, side in enumerate(sides)]
     count = volume(counts)
     if not torch.jit.is_scripting():
-        if dynamic and not torch.jit.is_tracing():
-            # PyTorch specialises a graph on a length of one. A spare window, whose output is dropped, avoids that.
-            count = torch.sym_max(count, 2)  # type: ignore[assignment]
+        # PyTorch specialises a graph on a length of one. A spare window, whose output is dropped, avoids that.
+        count = torch.sym_max(count, 2) if dynamic and not torch.jit.is_tracing() else count  # type: ignore[assignment]
     index = torch.arange(count, device=device)[:, None]
     window_coords = unravel(index, counts)  # (windows, 1, axes)
 
@@ -78,7 +77,5 @@ def _plan(sides: list[int], span: list[int], slot_coords: Tensor, shifted: bool)
     token = torch.where(is_real, ravel(torch.stack(coords, dim=-1), sides), tokens)  # padding goes past the end
     slots = torch.arange(token.numel(), device=device)
     slot_of_token = torch.zeros([tokens + 1], dtype=torch.long, device=device).scatter(0, token.flatten(), slots)
-    windows = Windows(token * is_real, slot_of_token[:-1])
-    if dynamic or shifted or token.numel() != tokens:
-        return windows, torch.where(is_real, region, -1)
-    return windows, None
+    needs_mask = dynamic or shifted or token.numel() != tokens
+    return Windows(token * is_real, slot_of_token[:-1]), torch.where(is_real, region, -1) if needs_mask else None

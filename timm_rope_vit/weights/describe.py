@@ -14,8 +14,8 @@ from ..formats.format import Args, State, Target, require
 from ..formats.swin import SWIN
 from ..formats.tensors import divides, mlp_ratio
 from ..formats.vit import TIMM_MIXED, interleave_halves
-from ..layers.checks import size_buffer
 from ..models.backbone import Backbone
+from ..own_format import size_buffer
 from .description import Description
 from .folder import model_arguments
 

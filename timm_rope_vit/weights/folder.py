@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .._timm_private import get_model_args, save_for_hf
 from ..models.backbone import Backbone
 from ..models.entrypoints import ENTRYPOINTS
+from ..models.text_values import read_text_values
 from .card import Provenance, model_card
 from .staging import recover, staged
 from .tasks import PROBLEM_TYPES, task_of
@@ -62,8 +63,9 @@ def model_arguments(model: Backbone) -> dict[str, Any]:
     """Every argument that decides what the model computes, defaults included."""
     cfg: Any = model.pretrained_cfg
     backbone, preset = ENTRYPOINTS[cfg["architecture"]]
+    saved = getattr(model, "pretrained_model_args", {})
     defaults = {name: parameter.default for name, parameter in inspect.signature(backbone).parameters.items()}
-    arguments = defaults | preset | get_model_args(model)
+    arguments = defaults | preset | read_text_values(backbone, get_model_args(model), saved)
     return {k: v for k, v in arguments.items() if k in defaults and v is not None and not k.endswith("_rate")}
 
 

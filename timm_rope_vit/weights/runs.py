@@ -7,9 +7,9 @@ from typing import Any
 import timm
 from torch import Tensor
 
-from ..layers.checks import saved_size
 from ..models.backbone import Backbone
 from ..models.loading import check_keys
+from ..own_format import saved_size
 from .card import Provenance
 from .checkpoints import Checkpoint
 from .export import record_training
