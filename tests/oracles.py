@@ -1,5 +1,7 @@
 """Attention written from the formulas, as float64 loops. Nothing here calls the package's operations."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -26,6 +28,10 @@ def attention(layer, x, places, allowed=lambda query, key: True):
     q, k, v = F.linear(x, layer.qkv.weight, layer.qkv.bias).view(len(x), 3, layer.num_heads, -1).unbind(1)
     if layer.q_norm is not None:
         q, k = layer.q_norm(q), layer.k_norm(k)
+    if layer.cosine is not None:
+        factor = layer.cosine.logit_scale.exp().clamp(max=100)
+        q, k = factor * q / q.norm(dim=-1, keepdim=True), k / k.norm(dim=-1, keepdim=True)
+    unrotated = q
     if layer.rope is not None:
         freqs = layer.rope.freqs
         q, k = (
@@ -35,19 +41,26 @@ def attention(layer, x, places, allowed=lambda query, key: True):
             for ts in (q, k)
         )
     masked = x.new_full((layer.num_heads,), -torch.inf)
-    bias = [_bias(layer, query, key) if allowed(query, key) else masked for query in places for key in places]
+    bias = [
+        _bias(layer, unrotated[i], query, key) if allowed(query, key) else masked
+        for i, query in enumerate(places)
+        for key in places
+    ]
     logits = torch.einsum("qhd,khd->hqk", q, k) * layer.scale + torch.stack(bias, 1).view(-1, len(x), len(x))
     weights = logits.softmax(dim=-1)
     return layer.proj(torch.einsum("hqk,khd->qhd", weights, v).flatten(1)), weights
 
 
-def _bias(layer, query, key):
-    if layer.rel_bias is None:
-        return layer.qkv.weight.new_zeros(layer.num_heads)
-    if query and key:
-        height, width = layer.rel_bias.grid
-        return layer.rel_bias.table[:, query[0] - key[0] + height - 1, query[1] - key[1] + width - 1]
-    return layer.rel_bias.prefix[:, 0 if key else 1 if query else 2]
+def _bias(layer, q, query, key):
+    bias = layer.rel_bias
+    if bias is None or not (query and key):
+        prefix = getattr(bias, "prefix", q.new_zeros(layer.num_heads, 3))
+        return prefix[:, 0 if key else 1 if query else 2]
+    dy, dx = query[0] - key[0], query[1] - key[1]
+    if hasattr(bias, "mlp"):  # in mode "cr"
+        return bias.mlp(q.new_tensor([math.copysign(math.log(1 + abs(d)), d) for d in (dy, dx)]))
+    row, column = dy + bias.grid[0] - 1, dx + bias.grid[1] - 1
+    return bias.table[:, row, column] if hasattr(bias, "table") else q @ (bias.rows[row] + bias.columns[column])
 
 
 def grid_places(height, width, num_prefix=0):
@@ -64,3 +77,17 @@ def window_attention(layer, x, window, shifted):
 
     output, weights = attention(layer, x.flatten(0, 1), grid_places(*size), same_window)
     return output.view(x.shape), weights
+
+
+def within_reach(grid, window):
+    """Whether a query sees a key in a ViT's overlapping windows."""
+
+    def start(at, side, span):
+        tile = math.ceil(span / 2)
+        first = at - at % tile - (span - tile) // 2
+        return max(0, min(first, side - span))
+
+    def allowed(query, key):
+        return not (query and key) or all(0 <= key[i] - start(query[i], grid[i], window[i]) < window[i] for i in (0, 1))
+
+    return allowed

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ops.resample import resample_embedding, resample_table
+from .ops.resample import resample_embedding, resample_offsets, resample_table
 
 State = dict[str, Tensor]
 
@@ -55,6 +55,13 @@ def fit_table(bias: Any, state: State, prefix: str, *_: Any) -> None:
     saved = state.get(prefix + "table")
     if saved is not None and saved.ndim == bias.table.ndim:
         state[prefix + "table"] = resample_table(saved, list(bias.grid))
+
+
+def fit_offsets(bias: Any, state: State, prefix: str, *_: Any) -> None:
+    """Stretch SAM's two tables to the layer's grid."""
+    for name, side in zip(("rows", "columns"), bias.grid, strict=True):
+        if prefix + name in state:
+            state[prefix + name] = resample_offsets(state[prefix + name], side)
 
 
 def fit_window(stage: Any, state: State, prefix: str, *_: Any) -> None:

@@ -6,7 +6,7 @@ import torch
 from timm.layers import resample_abs_pos_embed
 from torch.testing import assert_close
 
-from timm_rope_vit.ops.resample import resample_embedding, resample_table
+from timm_rope_vit.ops.resample import resample_embedding, resample_map, resample_offsets, resample_table
 
 
 def two_grids(seed):
@@ -47,3 +47,19 @@ def test_autocast_rounds_neither():
     with torch.autocast("cpu", torch.bfloat16):
         actual = resample_table(table, (5, 6)), resample_embedding(embedding, (3, 4), (5, 6))
     assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_sams_tables_stretch_linearly(seed):
+    (old, new), _ = two_grids(seed)
+    vectors = torch.randn(2 * old - 1, 3)
+    expected = torch.nn.functional.interpolate(vectors.t()[None], 2 * new - 1, mode="linear")[0].t()
+    assert_close(resample_offsets(vectors, new), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("stride", [4, 8, 16, 32])
+def test_a_map_is_resized_as_in_torch_and_keeps_its_place_in_the_image(stride):
+    x, size = torch.randn(1, 2, 16, 32), [224 // stride, 448 // stride]
+    expected = torch.nn.functional.interpolate(x, size, mode="bilinear", antialias=True)
+    assert_close(resample_map(x, size, [stride / 14] * 2), expected, rtol=1e-5, atol=1e-5)
+    assert_close(resample_map(x, [3, 5], [stride / 14] * 2), expected[..., :3, :5], rtol=1e-5, atol=1e-5)

@@ -53,25 +53,26 @@ def attention_maps(
             halvings = int(name.split(".")[1]) if name.startswith("layers.") else 0
             tall, wide = (side << halvings for side in model.patch_embed.patch_size)
             patch = query if isinstance(query, str) else (query[0] // tall, query[1] // wide)
-            undo.enter_context(_recording(layer, patch, partial(maps.__setitem__, name)))
+            grid = [-(-side >> halvings) for side in model.patch_embed.dynamic_feat_size(images.shape[2:])]  # type: ignore[arg-type]
+            undo.enter_context(_recording(layer, grid, patch, partial(maps.__setitem__, name)))
         model.eval()(images)
     return {name.removesuffix(".attn"): maps[name] for name in chosen}
 
 
 @contextmanager
-def _recording(layer: Attention, query: Query, keep: Callable[[Tensor], None]) -> Iterator[None]:
+def _recording(layer: Attention, grid: Sequence[int], query: Query, keep: Callable[[Tensor], None]) -> Iterator[None]:
     """Send a layer's weights through `attn_drop`, and reduce them to a map before the next layer runs."""
     call: dict[str, Any] = {}
 
     def note_call(_: nn.Module, args: tuple[Tensor], kwargs: dict[str, Any]) -> None:
-        call.update(kwargs, shape=args[0].shape)
+        call.update(kwargs)
 
     def reduce(_: nn.Module, args: tuple[Tensor]) -> None:
         layout, weights = call["layout"], args[0]
         if layout.windows is None:
             keep(_global_map(weights, layout, query))
         else:
-            keep(_window_map(weights, layout.windows, call["shape"][1:-1], query))
+            keep(_window_map(weights, layout.windows, grid, query))
 
     with (
         layer.register_forward_pre_hook(note_call, with_kwargs=True),
@@ -109,6 +110,8 @@ def _global_map(weights: Tensor, layout: Layout, query: Query) -> Tensor:
 
 def _window_map(weights: Tensor, windows: Windows, grid: Sequence[int], query: Query) -> Tensor:
     weights = weights.unflatten(0, (-1, len(windows.token_of_slot)))
+    if windows.zeroed is not None:  # SAM attends to its padding, which lies off the map
+        weights = weights.masked_fill(windows.zeroed.view(weights.shape[1], 1, 1, -1), 0.0)
     # One row per real token, over the slots of its own window. Padding holds weight zero there.
     rows = rearrange(weights, "b window head query key -> b head (window query) key")[:, :, windows.slot_of_token]
     keys = windows.token_of_slot[windows.slot_of_token // weights.shape[-1]]  # (tokens, slots)

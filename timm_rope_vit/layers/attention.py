@@ -11,12 +11,15 @@ from ..ops.attention import attend, attention_logits
 from ..ops.backend import is_math_selected
 from ..ops.kernels import weighted_sum
 from ..ops.layout import Layout, grid_layout, take_patches
-from ..ops.position import Position, position_terms
+from ..ops.position import Position, line_bias, position_terms
 from ..ops.windows import into_windows, out_of_windows
 from .checks import Device
+from .cosine import Cosine
 
 # FX records these as single calls, and traces everything between them.
-for _function in (attend, attention_logits, grid_layout, into_windows, out_of_windows, position_terms, take_patches):
+for _function in (attend, attention_logits, grid_layout, into_windows, out_of_windows):
+    torch.fx.wrap(_function)
+for _function in (line_bias, position_terms, take_patches):
     torch.fx.wrap(_function)
 
 
@@ -31,11 +34,12 @@ class Attention(nn.Module):
         num_heads: Attention heads; they must divide `dim`.
         qkv_bias: Give q, k and v a bias.
         qk_norm: Normalise q and k per head, before they are rotated.
+        cosine: Make each logit the cosine of q and k, times a learned factor per head.
         scale_norm: Normalise the attention's output, before `proj`.
         proj_bias: Give `proj` a bias.
         attn_drop: Dropout on the attention weights.
         proj_drop: Dropout on the output.
-        scale: Factor on the logits; 1 / sqrt(head width) by default.
+        scale: Factor on the logits; by default 1 / sqrt(head width), or 1 with `cosine`.
         num_prefix_tokens: Tokens before the grid (class, register, time), which are not rotated.
         rope: Maps a grid to angles, (height * width, heads or 1, head width / 2).
         rel_bias: Maps a grid to one value per offset, (heads or 1, 2 height - 1, 2 width - 1).
@@ -49,6 +53,7 @@ class Attention(nn.Module):
         *,
         qkv_bias: bool = True,
         qk_norm: bool = False,
+        cosine: bool = False,
         scale_norm: bool = False,
         proj_bias: bool = True,
         attn_drop: float = 0.0,
@@ -71,12 +76,13 @@ class Attention(nn.Module):
                     raise ValueError(f"This attention has {name}={own}; build its {encoding} with the same.")
             if encoding is not None:
                 register_notrace_module(type(encoding))  # a user's encoding need not be traceable by FX
-        self.scale = float(self.head_dim**-0.5 if scale is None else scale)
+        self.scale = float(scale) if scale is not None else 1.0 if cosine else self.head_dim**-0.5
         self.num_prefix_tokens = num_prefix_tokens
         self.fused_attn = use_fused_attn()  # as in timm, false sends the weights through `attn_drop`
         self.qkv = nn.Linear(dim, 3 * dim, bias=qkv_bias, **dd)
         self.q_norm = norm_layer(self.head_dim, **dd) if qk_norm else None
         self.k_norm = norm_layer(self.head_dim, **dd) if qk_norm else None
+        self.cosine = Cosine(num_heads, **dd) if cosine else None
         self.rope = rope
         self.rel_bias = rel_bias
         self.attn_drop = nn.Dropout(attn_drop)
@@ -110,7 +116,9 @@ class Attention(nn.Module):
         q, k, v = self.qkv(tokens).unflatten(2, (3, self.num_heads, self.head_dim)).unbind(2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
-        position = self._position(layout)
+        if self.cosine is not None:
+            q, k = self.cosine(q, k)
+        position = self._position(q, layout)
 
         if self.fused_attn and not is_math_selected():
             y = attend(q, k, v, position, layout, self.scale, float(self.attn_drop.p) if self.training else 0.0)
@@ -119,7 +127,7 @@ class Attention(nn.Module):
             y = weighted_sum(self.attn_drop(weights), v)
         return out_of_windows(self.proj_drop(self.proj(self.norm(_join_heads(y, layout)))), layout, x)
 
-    def _position(self, layout: Layout) -> Position:
+    def _position(self, q: Tensor, layout: Layout) -> Position:
         grid = (layout.grid[0], layout.grid[1])
         if self.rope is None:
             angles: Tensor | None = None
@@ -128,8 +136,10 @@ class Attention(nn.Module):
         else:
             angles = take_patches(self.rope(grid)[None], layout)
         if self.rel_bias is None:
-            return position_terms(angles, None, None, layout)
-        return position_terms(angles, self.rel_bias(grid), getattr(self.rel_bias, "prefix", None), layout)
+            return position_terms(layout, angles, None, None, None)
+        if hasattr(self.rel_bias, "reads_queries"):
+            return position_terms(layout, angles, None, None, line_bias(q, self.rel_bias(grid), layout))
+        return position_terms(layout, angles, self.rel_bias(grid), getattr(self.rel_bias, "prefix", None), None)
 
 
 def head_width(dim: int, num_heads: int) -> int:

@@ -1,12 +1,17 @@
-"""A learned relative position bias. It maps a grid to one value per offset; `Attention` lays them out."""
+"""Relative position biases. Each maps a grid to what it knows of the offsets; `Attention` lays that out."""
+
+import math
 
 import torch
+from timm.layers import Mlp
 from torch import Tensor, nn
 
-from ..ops.resample import resample_table
-from ..own_format import fit_table
-from .checks import Device, Size, as_size
+from ..ops.grid import grid_coords
+from ..ops.resample import resample_offsets, resample_table
+from ..own_format import fit_offsets, fit_table
+from .checks import Device, Size, as_size, check_choice
 
+torch.fx.wrap(resample_offsets)
 torch.fx.wrap(resample_table)
 
 
@@ -53,3 +58,76 @@ class RelativeBias(nn.Module):
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, grid={self.grid}, prefix={self.prefix is not None}"
+
+
+class MlpBias(nn.Module):
+    """A small MLP of the offset's logarithm, which serves any grid. Prefix tokens get no bias.
+
+    Args:
+        num_heads: Attention heads.
+        hidden_dim: The MLP's width.
+        mode: `"cr"` is timm's RelPos ViT, which counts offsets in patches. `"swin"` is SwinV2, which
+            counts them in fractions of the grid, and squashes the bias to between 0 and 16.
+        pretrained_grid: The grid that `"swin"` takes fractions of, in place of each call's.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        hidden_dim: int,
+        mode: str,
+        pretrained_grid: tuple[int, int] | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("rel_bias_mode", mode, ("cr", "swin"))
+        self.num_heads, self.is_swin, self.pretrained_grid = num_heads, mode == "swin", pretrained_grid
+        bias, drop = (True, not self.is_swin), (0.0 if self.is_swin else 0.125, 0.0)
+        self.mlp = Mlp(2, hidden_dim, num_heads, nn.ReLU, bias=bias, drop=drop, device=device, dtype=dtype)
+
+    def forward(self, grid: tuple[int, int]) -> Tensor:
+        """(heads, 2 height - 1, 2 width - 1), with offset (0, 0) in the middle."""
+        unit = grid if self.pretrained_grid is None else self.pretrained_grid
+        values = self.mlp(_log_offsets(grid, unit, self.is_swin, self.mlp.fc1.bias)).permute(2, 0, 1)
+        return 16 * values.sigmoid() if self.is_swin else values
+
+
+@torch.fx.wrap
+def _log_offsets(grid: tuple[int, int], unit: tuple[int, int], is_swin: bool, like: Tensor) -> Tensor:
+    """The MLP's input, (2 height - 1, 2 width - 1, 2)."""
+    sides = [2 * grid[0] - 1, 2 * grid[1] - 1]
+    places = grid_coords(sides, like.device).to(torch.promote_types(like.dtype, torch.float32))
+    axes = [places[:, axis] - (grid[axis] - 1) for axis in range(2)]
+    if is_swin:
+        axes = [8 * d / (torch.ones_like(d) * unit[axis] - 1).clamp(min=1) for axis, d in enumerate(axes)]
+    offsets = torch.stack(axes, dim=-1).unflatten(0, sides)
+    return (offsets.sign() * offsets.abs().log1p() / (math.log(8) if is_swin else 1.0)).to(like.dtype)
+
+
+class DecomposedBias(nn.Module):
+    """SAM's term, q . rows[dy] + q . columns[dx], whose tables all heads share. They stretch to any grid."""
+
+    def __init__(self, head_dim: int, grid: Size, device: Device = None, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.head_dim = head_dim
+        self.reads_queries = True
+        self.grid = height, width = as_size("grid", grid)
+        self.rows = nn.Parameter(torch.zeros(2 * height - 1, head_dim, device=device, dtype=dtype))
+        self.columns = nn.Parameter(torch.zeros(2 * width - 1, head_dim, device=device, dtype=dtype))
+        self.register_load_state_dict_pre_hook(fit_offsets)
+
+    def forward(self, grid: tuple[int, int]) -> Tensor:
+        """One vector for each dy, and then for each dx: (2 height - 1 + 2 width - 1, head_dim)."""
+        return torch.cat((resample_offsets(self.rows, grid[0]), resample_offsets(self.columns, grid[1])))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.rows)
+        nn.init.zeros_(self.columns)
+
+    def set_grid(self, grid: tuple[int, int]) -> None:
+        """Store the tables at another grid. This makes new parameters, so do it before the optimizer."""
+        if grid != self.grid:
+            self.rows = nn.Parameter(resample_offsets(self.rows.detach(), grid[0]), self.rows.requires_grad)
+            self.columns = nn.Parameter(resample_offsets(self.columns.detach(), grid[1]), self.columns.requires_grad)
+            self.grid = grid

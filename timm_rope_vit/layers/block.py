@@ -23,6 +23,12 @@ class Block(nn.Module):
         self.norm2, self.mlp, self.ls2 = norm(), mlp, scale()
         self.drop_path2 = DropPath(drop_path) if drop_path > 0 else nn.Identity()
 
+    def start_as_identity(self) -> None:
+        """A norm after a branch undoes its small starting weights, unless a layer scale follows."""
+        if self.post_norm and isinstance(self.ls1, nn.Identity):
+            nn.init.zeros_(self.get_parameter("norm1.weight"))
+            nn.init.zeros_(self.get_parameter("norm2.weight"))
+
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
         if self.post_norm:
             x = x + self.drop_path1(self.ls1(self.norm1(self.attn(x, layout=layout))))

@@ -7,10 +7,19 @@ import torch
 Device = torch.device | str | None
 Size = int | Sequence[int]
 
+_MAX_WINDOW_TOKENS = 512 * 512  # Swin-T's bias tables then take 0.6 GB
+
 
 def check_choice(argument: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise ValueError(f"{argument} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def as_window(value: Size) -> tuple[int, int]:
+    window = as_size("window_size", value)
+    if window[0] * window[1] > _MAX_WINDOW_TOKENS:
+        raise ValueError(f"window_size={window} is more than {_MAX_WINDOW_TOKENS:,} tokens; 7 to 40 is usual.")
+    return window
 
 
 def as_size(argument: str, value: Size) -> tuple[int, int]:

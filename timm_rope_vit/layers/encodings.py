@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
-from .bias import RelativeBias
+from .bias import DecomposedBias, MlpBias, RelativeBias
 from .checks import check_choice
 from .rope import AxialRope, MixedRope
 
@@ -25,6 +25,9 @@ class EncodingSpec:
     rope_coords: str
     device: torch.device | str | None
     dtype: torch.dtype | None
+    rel_bias_dim: int = 128
+    rel_bias_mode: str = "cr"
+    pretrained_grid: tuple[int, int] | None = None  # the stage's entry in Swin's `pretrained_window_sizes`
 
 
 Factory = Callable[[EncodingSpec], nn.Module]
@@ -36,6 +39,14 @@ _factories: dict[str, dict[str, Factory]] = {
         "mixed": lambda s: MixedRope(s.head_dim, s.num_heads, *_rope_options(s)),
     },
     "rel_bias": {"table": lambda s: RelativeBias(s.num_heads, s.grid, s.num_prefix_tokens > 0, s.device, s.dtype)},
+}
+# These came after programs could register names, so a program's own encoding of the same name takes their place.
+_replaceable: dict[str, dict[str, Factory]] = {
+    "rope": {},
+    "rel_bias": {
+        "mlp": lambda s: MlpBias(s.num_heads, s.rel_bias_dim, s.rel_bias_mode, s.pretrained_grid, s.device, s.dtype),
+        "decomposed": lambda s: DecomposedBias(s.head_dim, s.grid, s.device, s.dtype),
+    },
 }
 
 
@@ -62,5 +73,6 @@ def register_encoding(slot: Literal["rope", "rel_bias"], name: str) -> Callable[
 
 
 def build_encoding(slot: str, name: str, spec: EncodingSpec) -> nn.Module | None:
-    check_choice(slot, name, [*_factories[slot], "none"])
-    return None if name == "none" else _factories[slot][name](spec)
+    factories = _replaceable[slot] | _factories[slot]
+    check_choice(slot, name, [*factories, "none"])
+    return None if name == "none" else factories[name](spec)

@@ -19,13 +19,15 @@ torch.fx.wrap(window_layouts)
 class PatchMerging(nn.Module):
     """Halve a (batch, height, width, dim) map and double its channels. Zeros complete an odd side."""
 
-    def __init__(self, dim: int, norm_layer: Callable[..., nn.Module], **dd: Any) -> None:
+    def __init__(self, dim: int, norm_layer: Callable[..., nn.Module], post_norm: bool, **dd: Any) -> None:
         super().__init__()
-        self.norm = norm_layer(4 * dim, **dd)
+        self.post_norm = post_norm
+        self.norm = norm_layer((2 if post_norm else 4) * dim, **dd)
         self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False, **dd)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.reduction(self.norm(_stack_neighbours(x)))
+        x = _stack_neighbours(x)
+        return self.norm(self.reduction(x)) if self.post_norm else self.reduction(self.norm(x))
 
 
 @torch.fx.wrap
@@ -45,12 +47,13 @@ class Stage(nn.Module):
         self.blocks = nn.ModuleList(blocks)
         self.window_size = window
         self.has_bias = any(block.attn.rel_bias is not None for block in blocks)
+        self.is_cosine = any(block.attn.cosine is not None for block in blocks)
         self.grad_checkpointing = False
         self.register_load_state_dict_pre_hook(fit_window)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.downsample(x)
-        layouts = window_layouts(x, list(self.window_size), self.has_bias)
+        layouts = window_layouts(x, list(self.window_size), self.has_bias, self.is_cosine)
         for i, block in enumerate(self.blocks):
             if self.grad_checkpointing and not torch.jit.is_scripting():
                 x = checkpoint(block, x, layouts[i % 2])

@@ -30,13 +30,17 @@ class Arguments:
     rope_theta: float = 100.0
     rope_axes: str = "xy"  # the first axis takes the first half of the channel pairs
     rope_coords: str = "index"  # or "rescaled" or "centered"; see `AxialRope`
-    rel_bias: str = "none"  # "table" or a registered name
+    rel_bias: str = "none"  # "table", "mlp", "decomposed" or a registered name
+    rel_bias_dim: int = 128  # the width of "mlp"
+    rel_bias_mode: str = "cr"  # or "swin"; see `MlpBias`
     abs_pos: bool = False  # add a learned absolute embedding to the patches
     pos_embed_antialias: bool = True  # when it is resampled; timm does, and transformers does not
 
     mlp_ratio: float = 4.0
     qkv_bias: bool = True
     qk_norm: bool = False
+    cosine_attn: bool = False
+    post_norm: bool = False  # the norms follow attention, the MLP and Swin's merging
     proj_bias: bool = True
     scale_attn_norm: bool = False
     scale_mlp_norm: bool = False
@@ -68,6 +72,11 @@ class VitArguments(Arguments):
     fc_norm: bool | None = None
     pool_include_prefix: bool = False
     dynamic_img_pad: bool = True  # complete the last patches with zeros; false drops them
+    window_size: Size | None = None  # in patches; None or 0 is global attention
+    window_mode: str = "overlapping"  # or "padded", which is SAM's
+    global_attn_indexes: Sequence[int] = ()  # the blocks that have no windows
+    neck_chans: int = 0  # end with SAM's two convolutions, and a map of this many channels
+    pyramid: bool = False  # `features_only` gives maps at strides 4, 8, 16 and 32
     pos_drop_rate: float = 0.0
     patch_drop_rate: float = 0.0
 
@@ -77,6 +86,9 @@ class SwinArguments(Arguments):
     depths: Sequence[int] = (2, 2, 6, 2)
     num_heads: Sequence[int] = (3, 6, 12, 24)
     window_size: WindowSize = 7  # one number or (height, width) for all stages, or a list with one for each
+    pretrained_window_sizes: Sequence[Size] | None = None  # per stage, the window that "mlp" counts in; 0 is its own
+    rel_bias_dim: int = 512
+    rel_bias_mode: str = "swin"
     patch_size: Size = 4
     global_pool: str = "avg"
     embed_dim: int = 96

@@ -64,6 +64,9 @@ class Backbone(nn.Module):
                     nn.init.zeros_(module.bias)
             elif needs_reset and callable(reset := getattr(module, "reset_parameters", None)):
                 reset()
+        for block in self.modules():
+            if isinstance(block, Block):
+                block.start_as_identity()
         for embedding in self.parameters(recurse=False):  # the absolute one, and prefix tokens
             trunc_normal_(embedding, std=0.02)
         self._record_sizes()
@@ -109,21 +112,33 @@ def norm_layer(args: Arguments) -> Any:
     return partial(_NORMS[args.norm_layer], eps=args.norm_eps)
 
 
-def build_block(args: Arguments, dim: int, heads: int, grid: tuple[int, int], prefix: int, drop_path: float) -> Block:
-    """A block with encodings of its own, whose training grid is `grid`, for that many `prefix` tokens."""
+def build_block(
+    args: Arguments,
+    dim: int,
+    heads: int,
+    grid: tuple[int, int],
+    drop_path: float,
+    num_prefix: int = 0,
+    pretrained_grid: tuple[int, int] | None = None,
+) -> Block:
+    """A block with encodings of its own, whose training grid is `grid`."""
     norm, dd = norm_layer(args), args.dd
     rope_options = (args.rope_theta, args.rope_axes, args.rope_coords)
-    spec = EncodingSpec(heads, head_width(dim, heads), grid, prefix, *rope_options, **dd)
+    bias_options = (args.rel_bias_dim, args.rel_bias_mode, pretrained_grid)
+    spec = EncodingSpec(
+        heads, head_width(dim, heads), grid, num_prefix, *rope_options, args.device, args.dtype, *bias_options
+    )
     attn = Attention(
         dim,
         heads,
         qkv_bias=args.qkv_bias,
         qk_norm=args.qk_norm,
+        cosine=args.cosine_attn,
         scale_norm=args.scale_attn_norm,
         proj_bias=args.proj_bias,
         attn_drop=args.attn_drop_rate,
         proj_drop=args.proj_drop_rate,
-        num_prefix_tokens=prefix,
+        num_prefix_tokens=num_prefix,
         rope=build_encoding("rope", args.rope, spec),
         rel_bias=build_encoding("rel_bias", args.rel_bias, spec),
         norm_layer=norm,
@@ -137,12 +152,12 @@ def build_block(args: Arguments, dim: int, heads: int, grid: tuple[int, int], pr
     else:
         mlp = Mlp(dim, hidden, act_layer=get_act_layer(args.act_layer), **mlp_options)
     scale = partial(LayerScale, dim, args.init_values, **dd) if args.init_values else nn.Identity
-    return Block(attn, mlp, partial(norm, dim, **dd), scale, drop_path)
+    return Block(attn, mlp, partial(norm, dim, **dd), scale, drop_path, args.post_norm)
 
 
 def position_parameter_names(model: nn.Module) -> set[str]:
     """Frequencies, tables, embeddings and prefix tokens: decay would pull them all towards no position."""
-    owners = {"rope", "rel_bias", "pos_embed", "cls_token", "reg_token"}
+    owners = {"rope", "rel_bias", "cosine", "pos_embed", "cls_token", "reg_token"}
     return {name for name, _ in model.named_parameters() if owners.intersection(name.split("."))}
 
 

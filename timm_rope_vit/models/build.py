@@ -4,47 +4,24 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import timm
 import torch
 from timm.models import build_model_with_cfg, resolve_pretrained_cfg
 from torch import nn
 
-from .._timm_private import FeatureGetterNet, update_model_args
+from .._timm_private import update_model_args
 from ..layers.checks import as_size
-from .backbone import Backbone, adopt_input_size, position_parameter_names
+from .backbone import Backbone, adopt_input_size
 from .conventions import Request
+from .features import STRIDES, Features, Pyramid
 from .loading import filter_checkpoint
 from .swin import SwinTransformer
 from .text_values import TEXT_IS_READ, read_text_values
 
 # Swin's trainer pickles its settings beside the weights. Read as a plain mapping, they run none of yacs's code.
 _SETTINGS_AS_MAPPING = (OrderedDict, "yacs.config.CfgNode")
-
-
-class Features(FeatureGetterNet):
-    """timm's `features_only` wrapper, plus the hooks that optimizers and trainers look for on the root."""
-
-    if TYPE_CHECKING:  # TorchScript would read the annotation
-        model: Any
-
-    @torch.jit.ignore
-    def no_weight_decay(self) -> set[str]:
-        return position_parameter_names(self)
-
-    @torch.jit.ignore
-    def set_grad_checkpointing(self, enable: bool = True) -> None:
-        self.model.set_grad_checkpointing(enable)
-
-    @torch.jit.ignore
-    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
-        def nested(spec: Any) -> Any:
-            if isinstance(spec, str):
-                return spec.replace("^", r"^model\.", 1)
-            return [(nested(pattern), order) for pattern, order in spec]
-
-        return {group: nested(spec) for group, spec in self.model.group_matcher(coarse).items()}
 
 
 def build(
@@ -59,17 +36,7 @@ def build(
     if not kwargs.pop("dynamic_img_size", True):
         raise ValueError("These models take any image size; leave dynamic_img_size out.")
 
-    feature_cfg: dict[str, Any] = {"feature_cls": Features, "out_indices": kwargs.pop("out_indices", None)}
-    if kwargs.get("feature_cls") == "getter":
-        del kwargs["feature_cls"]
-    elif backbone is SwinTransformer and "feature_cls" not in kwargs:
-        feature_cfg["output_fmt"] = "NHWC"  # as timm's Swin gives
-    if feature_cfg["out_indices"] is None:
-        arguments = defaults | kwargs
-        is_swin = backbone is SwinTransformer
-        feature_cfg["out_indices"] = len(arguments["depths"]) if is_swin else min(3, arguments["depth"])
-    feature_cfg |= kwargs.pop("feature_cfg", None) or {}
-
+    feature_cfg = _take_feature_cfg(backbone, defaults, kwargs)
     signature = {key: parameter.default for key, parameter in inspect.signature(backbone).parameters.items()}
     request = Request(name, signature | defaults, kwargs)
     checkpoint_filter: Callable[..., Any] = partial(filter_checkpoint, request=request)
@@ -90,6 +57,23 @@ def build(
     if kwargs.get("img_size", saved_img_size) != saved_img_size and "input_size" not in overlay:
         adopt_input_size(model, as_size("img_size", kwargs["img_size"]))
     return model
+
+
+def _take_feature_cfg(backbone: type[Backbone], defaults: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """How timm is to wrap the model if `features_only` is set. The arguments that say so leave `kwargs`."""
+    arguments, wrapper = defaults | kwargs, kwargs.pop("feature_cls", None)
+    cfg: dict[str, Any] = {"feature_cls": Features if wrapper in (None, "getter") else wrapper}
+    if arguments.get("pyramid"):
+        if cfg["feature_cls"] is not Features:
+            raise ValueError(f"feature_cls={wrapper!r} cannot make a pyramid. Leave it out, or pass pyramid=False.")
+        cfg |= {"feature_cls": Pyramid, "out_indices": len(STRIDES)}
+    elif backbone is SwinTransformer:
+        cfg |= {"out_indices": len(arguments["depths"])} | ({} if wrapper else {"output_fmt": "NHWC"})  # as timm's
+    else:
+        cfg["out_indices"] = min(3, arguments["depth"])
+    if (chosen := kwargs.pop("out_indices", None)) is not None:
+        cfg["out_indices"] = chosen
+    return cfg | (kwargs.pop("feature_cfg", None) or {})
 
 
 def _check_has_weights(name: str, kwargs: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """A Swin Transformer for images of any size, with either position encoding in its windows."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +8,11 @@ from timm.layers import ClassifierHead, calculate_drop_path_rates, get_device_dt
 from torch import Tensor, nn
 
 from .._timm_private import feature_take_indices, update_model_args
-from ..layers.checks import as_size
+from ..layers.checks import as_size, as_window
 from ..layers.patch_embed import PatchEmbed
 from ..layers.stage import PatchMerging, Stage
 from .arguments import Size, SwinArguments, WindowSize
 from .backbone import Backbone, build_block, norm_layer
-
-_MAX_WINDOW_TOKENS = 512 * 512  # Swin-T's bias tables then take 0.6 GB
 
 
 class SwinTransformer(Backbone, arguments=SwinArguments):
@@ -23,8 +20,9 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
 
     def __init__(self, **kwargs: Any) -> None:
         args = SwinArguments(**kwargs)
-        if len(args.depths) != len(args.num_heads):
-            raise ValueError(f"depths={args.depths} and num_heads={args.num_heads} need one entry each per stage.")
+        counted_in = args.pretrained_window_sizes or [0] * len(args.depths)
+        if len(args.depths) != len(args.num_heads) or len(counted_in) < len(args.depths):
+            raise ValueError(f"num_heads and pretrained_window_sizes need an entry for each of depths={args.depths}.")
         dim, norm, dd = args.embed_dim, norm_layer(args), args.dd
         stem = PatchEmbed(args.img_size, args.patch_size, args.in_chans, dim, norm(dim, **dd), pad=True, **dd)
         super().__init__(args, stem)
@@ -36,8 +34,9 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
         drop_paths: Any = calculate_drop_path_rates(args.drop_path_rate, list(args.depths), stagewise=True)
         for i, (heads, window, rates) in enumerate(zip(args.num_heads, self.window_sizes, drop_paths, strict=True)):
             dim = self.num_features = args.embed_dim * 2**i
-            downsample = PatchMerging(dim // 2, norm, **dd) if i else nn.Identity()
-            blocks = [build_block(args, dim, heads, window, 0, rate) for rate in rates]
+            downsample = PatchMerging(dim // 2, norm, args.post_norm, **dd) if i else nn.Identity()
+            pretrained = as_size("pretrained_window_sizes", counted_in[i]) if counted_in[i] else None
+            blocks = [build_block(args, dim, heads, window, rate, pretrained_grid=pretrained) for rate in rates]
             self.layers.append(Stage(downsample, blocks, window))
             reduction = max(self.patch_embed.patch_size) * 2**i
             self.feature_info.append({"module": f"layers.{i}", "num_chs": dim, "reduction": reduction})
@@ -155,7 +154,4 @@ def _per_stage(window_size: Any, stages: int) -> list[tuple[int, int]]:
         window_size = [window_size] * stages
     if len(window_size) != stages:
         raise ValueError(f"window_size must be one size, or one for each of the {stages} stages, not {window_size}.")
-    windows = [as_size("window_size", window) for window in window_size]
-    if max(map(math.prod, windows)) > _MAX_WINDOW_TOKENS:
-        raise ValueError(f"window_size={max(windows)} is more than {_MAX_WINDOW_TOKENS:,} tokens; 7 to 32 is usual.")
-    return windows
+    return [as_window(window) for window in window_size]

@@ -3,21 +3,21 @@
 from typing import Any
 
 import torch
-from timm.layers import AttentionPoolLatent, calculate_drop_path_rates, get_act_layer, get_device_dtype
+from timm.layers import AttentionPoolLatent, LayerNorm2d, calculate_drop_path_rates, get_act_layer, get_device_dtype
 from timm.layers.patch_dropout import PatchDropoutWithIndices, patch_dropout_forward
 from timm.models.vision_transformer import global_pool_nlc
 from torch import Tensor, nn
 
 from .._timm_private import checkpoint, feature_take_indices, update_model_args
-from ..layers.checks import check_choice
+from ..layers.checks import as_window, check_choice
 from ..layers.patch_embed import PatchEmbed
-from ..ops.layout import Layout, grid_layout, take_patches
+from ..ops.layout import Layout, grid_layout, take_patches, within_reach
+from ..ops.windows import in_padded_windows
 from .arguments import Size, VitArguments
 from .backbone import Backbone, build_block, norm_layer
 
-torch.fx.wrap(grid_layout)
-torch.fx.wrap(patch_dropout_forward)
-torch.fx.wrap(take_patches)
+for _function in (grid_layout, in_padded_windows, patch_dropout_forward, take_patches, within_reach):
+    torch.fx.wrap(_function)
 
 
 class PatchDropout(PatchDropoutWithIndices):
@@ -35,7 +35,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         dim, norm, dd = args.embed_dim, norm_layer(args), args.dd
         stem_options = {"norm": nn.Identity(), "pad": args.dynamic_img_pad, "bias": not args.pre_norm, **dd}
         super().__init__(args, PatchEmbed(args.img_size, args.patch_size, args.in_chans, dim, **stem_options))
-        self.num_features = dim
+        self.num_features = args.neck_chans or dim
         self.has_class_token = args.class_token
         self.has_bias = args.rel_bias != "none"
         self.num_reg_tokens = args.reg_tokens
@@ -43,6 +43,9 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         self.pool_include_prefix = args.pool_include_prefix
         self.grad_checkpointing = False
         self.head_hidden_size = self._pooled_width(args.global_pool)
+        self.window_size = as_window(args.window_size) if args.window_size else None
+        self.pads_windows = args.window_mode == "padded"
+        self.is_windowed = _windowed_blocks(args)
 
         self.cls_token = nn.Parameter(torch.empty(1, 1, dim, **dd)) if args.class_token else None
         self.reg_token = nn.Parameter(torch.empty(1, args.reg_tokens, dim, **dd)) if args.reg_tokens else None
@@ -51,18 +54,26 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         self.norm_pre = norm(dim, **dd) if args.pre_norm else nn.Identity()
 
         drop_paths: Any = calculate_drop_path_rates(args.drop_path_rate, args.depth)
-        grid, prefix = self.patch_embed.grid_size, self.num_prefix_tokens
-        self.blocks = nn.ModuleList(build_block(args, dim, args.num_heads, grid, prefix, rate) for rate in drop_paths)
+        self.blocks = nn.ModuleList(
+            build_block(args, dim, args.num_heads, self._grid_of(i), rate, self.num_prefix_tokens)
+            for i, rate in enumerate(drop_paths)
+        )
         stride = max(self.patch_embed.patch_size)
         self.feature_info = [{"module": f"blocks.{i}", "num_chs": dim, "reduction": stride} for i in range(args.depth)]
 
         norm_after_pool = args.global_pool in ("avg", "avgmax", "max") if args.fc_norm is None else args.fc_norm
         self.norm = norm(dim, **dd) if args.final_norm and not norm_after_pool else nn.Identity()
+        self.neck = _neck(dim, args.neck_chans, **dd) if args.neck_chans else None
         self.attn_pool = None
         if args.global_pool == "map":
             act = get_act_layer(args.act_layer)
             self.attn_pool = AttentionPoolLatent(
-                dim, num_heads=args.num_heads, mlp_ratio=args.mlp_ratio, norm_layer=norm, act_layer=act, **dd
+                self.num_features,
+                num_heads=args.num_heads,
+                mlp_ratio=args.mlp_ratio,
+                norm_layer=norm,
+                act_layer=act,
+                **dd,
             )
         self.fc_norm = norm(self.head_hidden_size, **dd) if args.final_norm and norm_after_pool else nn.Identity()
         self.head_drop = nn.Dropout(args.drop_rate)
@@ -75,12 +86,12 @@ class VisionTransformer(Backbone, arguments=VitArguments):
     def forward_features(
         self, x: Tensor, keep_indices: Tensor | None = None, attn_mask: Tensor | None = None
     ) -> Tensor:
-        """(batch, channels, height, width) -> (batch, prefix tokens + patches, embed_dim).
+        """(batch, channels, height, width) -> (batch, prefix tokens + patches, embed_dim), or a neck's map.
 
         The other two arguments are those of `Attention`. `keep_indices` replaces patch dropout.
         """
         x, layout = self._embed(x, keep_indices, attn_mask, may_drop=True)
-        return self.norm(self._run_blocks(x, layout, [], len(self.blocks))[0])
+        return self._finish(self._run_blocks(x, layout, [], len(self.blocks))[0], layout)
 
     def _embed(self, x: Tensor, keep: Tensor | None, mask: Tensor | None, may_drop: bool) -> tuple[Tensor, Layout]:
         """The first block's input, and where its tokens are."""
@@ -99,18 +110,29 @@ class VisionTransformer(Backbone, arguments=VitArguments):
 
     def _run_blocks(self, x: Tensor, layout: Layout, take: list[int], depth: int) -> tuple[Tensor, list[Tensor]]:
         """The output of the first `depth` blocks, and of each block in `take`."""
+        windowed = layout
+        if self.window_size is not None:
+            window = list(self.window_size)
+            windowed = (
+                in_padded_windows(layout, window, self.has_bias) if self.pads_windows else within_reach(layout, window)
+            )
         taken: list[Tensor] = []
         for i, block in enumerate(self.blocks):
             if i < depth:
                 if self.grad_checkpointing and not torch.jit.is_scripting():
-                    x = checkpoint(block, x, layout)
+                    x = checkpoint(block, x, windowed if self.is_windowed[i] else layout)
                 else:
-                    x = block(x, layout)
+                    x = block(x, windowed if self.is_windowed[i] else layout)
                 if i in take:
                     taken.append(x)
         return x, taken
 
+    def _finish(self, x: Tensor, layout: Layout) -> Tensor:
+        return self.norm(x) if self.neck is None else self.neck(_as_map(self.norm(x), layout))
+
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        if self.neck is not None:
+            x = x.flatten(2).transpose(1, 2)
         if self.attn_pool is not None:
             x = self.attn_pool(x if self.pool_include_prefix else x[:, self.num_prefix_tokens :])
         elif self.global_pool == "token_avg":  # as DINOv2's classifiers pool
@@ -142,14 +164,14 @@ class VisionTransformer(Backbone, arguments=VitArguments):
 
         features = [y[:, self.num_prefix_tokens :] for y in taken]
         if output_fmt == "NCHW":
-            features = [y.transpose(1, 2).unflatten(2, layout.grid).contiguous() for y in features]
+            features = [_as_map(y, layout).contiguous() for y in features]
         if not torch.jit.is_scripting():
             if return_prefix_tokens and self.num_prefix_tokens:
                 prefixes = [y[:, : self.num_prefix_tokens] for y in taken]
                 features = list(zip(features, prefixes, strict=True))  # type: ignore[arg-type]
         if intermediates_only:
             return features
-        return self.norm(x), features
+        return self._finish(x, layout), features
 
     def init_weights(self, needs_reset: bool = True) -> None:
         super().init_weights(needs_reset)
@@ -191,22 +213,61 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         self.blocks = self.blocks[: last + 1]
         if prune_norm:
             self.norm = nn.Identity().train(self.training)
+            if prune_head and self.neck is not None:
+                self.neck, self.num_features = None, self.embed_dim
+                update_model_args(self, neck_chans=0)
         if prune_head:
             self.fc_norm = nn.Identity().train(self.training)
             self.reset_classifier(0, "")
         has_norm = not (isinstance(self.norm, nn.Identity) and isinstance(self.fc_norm, nn.Identity))
         update_model_args(self, depth=last + 1, final_norm=has_norm)
+        if self.window_size is not None:
+            update_model_args(self, global_attn_indexes=[i for i in range(last + 1) if not self.is_windowed[i]])
         return take
 
     def set_input_size(self, img_size: Size | None = None, patch_size: Size | None = None) -> None:
         """Store the embedding and the tables at another size. The training grid of RoPE stays."""
         self._resize_stem(img_size, patch_size)
-        for module in self.blocks.modules():
-            if callable(resize := getattr(module, "set_grid", None)):
-                resize(self.patch_embed.grid_size)
+        for i, block in enumerate(self.blocks):
+            for module in block.modules():
+                if callable(resize := getattr(module, "set_grid", None)):
+                    resize(self._grid_of(i))
+
+    def _grid_of(self, block: int) -> tuple[int, int]:
+        """The grid that a block's encodings are made for."""
+        is_padded = self.pads_windows and self.is_windowed[block]
+        return self.window_size if is_padded and self.window_size else self.patch_embed.grid_size
 
     def _pooled_width(self, global_pool: str) -> int:
         check_choice("global_pool", global_pool, ("token", "token_avg", "avg", "avgmax", "max", "map", ""))
         if global_pool.startswith("token") and not self.has_class_token:
             raise ValueError(f'global_pool={global_pool!r} needs class_token=True; without one, use "avg".')
-        return self.embed_dim * (2 if global_pool == "token_avg" else 1)
+        return self.num_features * (2 if global_pool == "token_avg" else 1)
+
+
+def _windowed_blocks(args: VitArguments) -> list[bool]:
+    check_choice("window_mode", args.window_mode, ("overlapping", "padded"))
+    if (args.neck_chans or (args.window_size and args.window_mode == "padded")) and (
+        args.class_token or args.reg_tokens
+    ):
+        raise ValueError('A neck and window_mode="padded" take no prefix tokens. Pass class_token=False, reg_tokens=0.')
+    if not all(-args.depth <= index < args.depth for index in args.global_attn_indexes):
+        raise ValueError(f"global_attn_indexes={args.global_attn_indexes} must name blocks below depth={args.depth}.")
+    is_global = {index % args.depth for index in args.global_attn_indexes}
+    return [bool(args.window_size) and i not in is_global for i in range(args.depth)]
+
+
+def _neck(dim: int, channels: int, **dd: Any) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(dim, channels, 1, bias=False, **dd),
+        LayerNorm2d(channels, **dd),
+        nn.Conv2d(channels, channels, 3, padding=1, bias=False, **dd),
+        LayerNorm2d(channels, **dd),
+    )
+
+
+@torch.fx.wrap
+def _as_map(patches: Tensor, layout: Layout) -> Tensor:
+    if not layout.is_whole:
+        raise ValueError("A neck needs every patch. Leave out keep_indices and patch_drop_rate.")
+    return patches.transpose(1, 2).unflatten(2, layout.grid)

@@ -44,7 +44,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, position: Position, layout: Layout, 
 
 
 def _is_grid_bias(position: Position, layout: Layout) -> bool:
-    return position.table is not None and position.pairs is None and layout.is_whole
+    has_term = position.table is not None or position.lines is not None or len(layout.reach) > 0
+    return has_term and position.pairs is None and layout.is_whole
 
 
 def _run_kernel(path: Path, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, drop: float) -> Tensor:

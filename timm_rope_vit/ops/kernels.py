@@ -78,7 +78,7 @@ class SecondOrder(torch.autograd.Function):
             return grad, None, *(None for _ in needed)
         if ctx.formula is None:
             raise RuntimeError('With attention dropout, create_graph=True needs set_attention_backend("math").')
-        inputs = ctx.saved_tensors
+        inputs = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]  # one may derive from another
         leaves = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
         grads = iter(torch.autograd.grad(ctx.formula(*inputs), leaves, grad, create_graph=True, allow_unused=True))
         return None, None, *(next(grads) if need else None for need in needed)

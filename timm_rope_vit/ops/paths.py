@@ -25,7 +25,7 @@ class Facts(NamedTuple):
     tokens: int
     heads: int
     has_dropout: bool
-    is_grid_bias: bool  # a table of offsets over a whole grid is all that is added to the logits
+    is_grid_bias: bool  # something is added to the logits of a whole grid, and all of it can be made in blocks
     trains_qkv: bool
     trains_bias: bool
 
@@ -33,7 +33,7 @@ class Facts(NamedTuple):
 class Path(NamedTuple):
     rotation: Rotation
     kernel: Kernel  # "float32" is the reference in at least that precision
-    in_blocks: bool = False  # a few rows of queries at a time, so that the bias is never whole
+    in_blocks: bool = False  # a few queries at a time, so that the bias is never whole
     splits_batch: bool = False
     adds_second_order: bool = False  # the kernel's backward pass cannot be differentiated, so the reference's is
 

@@ -1,4 +1,4 @@
-"""Serve another grid from a learned absolute embedding or bias table.
+"""Serve another grid from a learned absolute embedding, a bias table or a feature map.
 
 Each resampling is a pair of small matrix products. Unlike `F.interpolate` with antialiasing, these
 export to ONNX at dynamic sizes and have a deterministic backward pass. At the stored grid the
@@ -35,6 +35,27 @@ def resample_table(table: Tensor, grid: list[int]) -> Tensor:
     return _resample(table, rows, columns)
 
 
+def resample_offsets(vectors: Tensor, side: int) -> Tensor:
+    """Stretch (2 stored - 1, channels) to the offsets of `side` as SAM does, by linear `F.interpolate`."""
+    old, new = vectors.shape[0], 2 * side - 1
+    if not is_dynamic([side]) and old == new:
+        return vectors
+    centres = (torch.arange(new, device=vectors.device).float() + 0.5) * old / new
+    return _resample(vectors, _linear_weights(centres, old, 1.0), torch.eye(vectors.shape[1], device=vectors.device))
+
+
+def resample_map(x: Tensor, size: list[int], steps: list[float]) -> Tensor:
+    """Resize (..., height, width) bilinearly, with antialiasing, to cells that are `steps` old ones tall and wide.
+
+    The top left corners stay together, so a map that overhangs its image by some padding is not squeezed.
+    """
+    weights: list[Tensor] = []
+    for axis, step in enumerate(steps):
+        centres = (torch.arange(size[axis], device=x.device).float() + 0.5) * step
+        weights.append(_linear_weights(centres, x.shape[axis - 2], max(step, 1.0)))
+    return _resample(x, weights[0], weights[1])
+
+
 def _resample(planes: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     wide = planes if planes.dtype == torch.float64 else planes.float()
     rows, columns = rows.to(wide.dtype), columns.to(wide.dtype).t()
@@ -42,6 +63,13 @@ def _resample(planes: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         return (rows @ wide @ columns).to(planes.dtype)
     with without_autocast(planes):
         return (rows @ wide @ columns).to(planes.dtype)
+
+
+def _linear_weights(centres: Tensor, old: int, width: float) -> Tensor:
+    """(new, old) weights of a triangle around each centre, where old cell i spans i to i + 1."""
+    known = torch.arange(old, device=centres.device).float() + 0.5
+    weights = (1 - (torch.minimum(centres, known[-1] + width / 2)[:, None] - known).abs() / width).clamp(min=0.0)
+    return weights / weights.sum(dim=1, keepdim=True)
 
 
 def _bicubic_weights(old: int, new: int, antialias: bool, device: torch.device) -> Tensor:

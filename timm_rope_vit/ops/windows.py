@@ -8,10 +8,11 @@ from .layout import Layout, Windows, additive, shared_offsets
 from .modes import is_dynamic
 
 
-def window_layouts(x: Tensor, window: list[int], has_bias: bool = False) -> list[Layout]:
+def window_layouts(x: Tensor, window: list[int], has_bias: bool = False, leak: bool = False) -> list[Layout]:
     """The layouts of a (batch, *sides, dim) map in plain and in shifted windows.
 
     The grid is always the full window, so on a smaller map an offset keeps its angle and its bias.
+    With `leak`, tokens from opposite edges are masked by -100, which SwinV2's logits can outweigh.
     """
     sides, grid = list(x.shape[1:-1]), list(window)
     dynamic = is_dynamic(sides)
@@ -23,9 +24,23 @@ def window_layouts(x: Tensor, window: list[int], has_bias: bool = False) -> list
         windows, region = _plan(sides, span, coords, shifted and (dynamic or sides != span))
         mask: Tensor | None = None
         if region is not None:
-            mask = additive(region[:, None, :, None] == region[:, None, None, :], x).repeat(x.shape[0], 1, 1, 1)
-        layouts.append(Layout(grid, coords, span == grid, 0, offsets, mask, windows=windows))
+            queries, keys = region[:, None, :, None], region[:, None, None, :]
+            mask = additive(queries == keys, x)
+            mask = mask.masked_fill((queries != keys) & (queries >= 0) & (keys >= 0), -100.0) if leak else mask
+            mask = mask.repeat(x.shape[0], 1, 1, 1)
+        layouts.append(Layout(grid, coords, span == grid, 0, [], offsets, mask, windows=windows))
     return layouts
+
+
+def in_padded_windows(layout: Layout, window: list[int], has_bias: bool) -> Layout:
+    """A whole grid in SAM's windows, which are not shifted, and are completed with zeros that are attended to."""
+    if not layout.is_whole or layout.mask is not None:
+        raise ValueError('window_mode="padded" serves neither attn_mask, keep_indices nor patch dropout.')
+    coords = grid_coords(window, layout.coords.device)[None]
+    windows, region = _plan(layout.grid, window, coords, False)
+    if region is not None:
+        windows = Windows(windows.token_of_slot, windows.slot_of_token, region.reshape(-1, 1) < 0)
+    return Layout(window, coords, True, 0, [], shared_offsets(coords, window, 0) if has_bias else None, windows=windows)
 
 
 def into_windows(x: Tensor, layout: Layout) -> Tensor:
@@ -35,6 +50,8 @@ def into_windows(x: Tensor, layout: Layout) -> Tensor:
         return x
     count, slots = windows.token_of_slot.shape
     tokens = x.flatten(1, -2).index_select(1, windows.token_of_slot.flatten())
+    zeroed = windows.zeroed
+    tokens = tokens if zeroed is None else tokens.masked_fill(zeroed, 0.0)
     return tokens.reshape(x.shape[0] * count, slots, x.shape[-1])
 
 

@@ -1,0 +1,24 @@
+"""SwinV2's cosine attention, as a step between q and k and their product."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Cosine(nn.Module):
+    """Make each logit the cosine of q and k, times a learned factor per head of at most 100."""
+
+    def __init__(self, num_heads: int, **dd: Any) -> None:
+        super().__init__()
+        self.logit_scale = nn.Parameter(torch.empty(num_heads, 1, **dd))
+        self.reset_parameters()
+
+    def forward(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        factor = self.logit_scale.clamp(max=math.log(100)).exp()
+        return (F.normalize(q, dim=-1) * factor).to(q.dtype), F.normalize(k, dim=-1).to(k.dtype)
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.logit_scale, math.log(10))

@@ -1,0 +1,89 @@
+"""What `features_only=True` returns: a backbone's own maps, or a pyramid made of a ViT's."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from timm.layers import LayerNorm, get_device_dtype
+from timm.models import FeatureInfo
+from torch import Tensor, nn
+
+from .._timm_private import FeatureGetterNet, feature_take_indices
+from ..ops.resample import resample_map
+from .backbone import position_parameter_names
+
+STRIDES = (4, 8, 16, 32)
+
+
+class Features(FeatureGetterNet):
+    """timm's `features_only` wrapper, plus the hooks that optimizers and trainers look for on the root."""
+
+    if TYPE_CHECKING:  # TorchScript would read the annotation
+        model: Any
+
+    @torch.jit.ignore
+    def no_weight_decay(self) -> set[str]:
+        return position_parameter_names(self)
+
+    @torch.jit.ignore
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        self.model.set_grad_checkpointing(enable)
+
+    @torch.jit.ignore
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        def nested(spec: Any) -> Any:
+            if isinstance(spec, str):
+                return spec.replace("^", r"^model\.", 1)
+            return [(nested(pattern), order) for pattern, order in spec]
+
+        return {group: nested(spec) for group, spec in self.model.group_matcher(coarse).items()}
+
+
+class Pyramid(Features):
+    """Maps at strides 4, 8, 16 and 32, from the blocks that end each quarter of a ViT.
+
+    Its layers are new, so they live here: the backbone's checkpoints hold none, and a classifier has no unused ones.
+    """
+
+    def __init__(self, model: Any, out_indices: int | Sequence[int] = 4, **options: Any) -> None:
+        chosen, _ = feature_take_indices(len(STRIDES), out_indices)  # type: ignore[arg-type]
+        sources = [-(-len(model.blocks) * (level + 1) // len(STRIDES)) - 1 for level in range(len(STRIDES))]
+        blocks = sorted({sources[level] for level in chosen})
+        super().__init__(model, blocks, **options)
+        dim, dd = model.embed_dim, get_device_dtype(model)
+        self.levels = nn.ModuleList(Level(dim, STRIDES[level], blocks.index(sources[level]), **dd) for level in chosen)
+        info = [
+            {"module": f"blocks.{i}", "num_chs": dim, "reduction": r} for i, r in zip(sources, STRIDES, strict=True)
+        ]
+        self.feature_info = FeatureInfo(info, tuple(chosen))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        maps = self.model.forward_intermediates(x, self.out_indices, norm=self.norm, intermediates_only=True)
+        assert isinstance(maps, list)
+        return [level(maps[level.source], self.model.patch_embed.patch_size, x.shape[2:]) for level in self.levels]
+
+
+class Level(nn.Module):
+    """Normalise a map, and resize it to a stride. It starts as no more than that, so frozen features serve at once.
+
+    The two finer levels also learn what lies where within a patch, starting from zero.
+    """
+
+    def __init__(self, dim: int, stride: int, source: int, **dd: Any) -> None:
+        super().__init__()
+        self.stride, self.source, self.zoom = stride, source, max(1, 16 // stride)
+        self.norm = LayerNorm(dim, **dd)
+        self.detail = nn.Linear(dim, dim * self.zoom**2, bias=False, **dd) if self.zoom > 1 else None
+        if self.detail is not None:
+            nn.init.zeros_(self.detail.weight)
+
+    def forward(self, x: Tensor, patch: tuple[int, int], image: list[int]) -> Tensor:
+        x = self.norm(x.permute(0, 2, 3, 1))
+        size = [(side + self.stride - 1) // self.stride for side in image]
+        steps = [self.stride / patch[0], self.stride / patch[1]]
+        y = resample_map(x.permute(0, 3, 1, 2), size, steps)
+        if self.detail is not None:
+            detail = F.pixel_shuffle(self.detail(x).permute(0, 3, 1, 2), self.zoom)
+            y = y + resample_map(detail, size, [step * self.zoom for step in steps])
+        return y
