@@ -149,10 +149,13 @@ def test_rescaled_coordinates_keep_their_grid(export, tmp_path):
     assert_exported(tmp_path, model)
 
 
-def test_a_run_that_took_the_string_false_for_true_still_exports(export, tmp_path):
-    model = small(NAME, abs_pos=True)
-    assert export(model, model_kwargs=small_args(NAME) | {"abs_pos": "false"})[0] == 0
+@pytest.mark.parametrize("was_on", [False, True], ids=["today", "when any string was true"])
+def test_a_run_with_arguments_as_strings(export, tmp_path, was_on):
+    model = small(NAME, abs_pos=was_on, norm_eps=1e-2)
+    assert export(model, model_kwargs=small_args(NAME) | {"abs_pos": "false", "norm_eps": "1e-2"})[0] == 0
     assert_exported(tmp_path, model)
+    saved = json.loads((tmp_path / "out/config.json").read_text())["model_args"]
+    assert (saved["abs_pos"], saved["norm_eps"]) == (was_on, 1e-2)
 
 
 def test_newer_runs_give_their_task_and_config_overlay(export, tmp_path):
