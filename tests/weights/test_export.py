@@ -11,6 +11,8 @@ from support import TINY, contents, from_state, image_folder, save_run, small, s
 from timm_rope_vit.weights import folder
 
 NAME = "vit_rope_axial_tiny"
+PADDED_WINDOWS = {"window_size": 3, "window_mode": "padded", "global_attn_indexes": [1]}
+PADDED_WINDOWS |= {"class_token": False, "global_pool": "avg"}
 CLASSES = ["```", "*étoile*", "<b>a 'b' \"c\"", "class 2", "class 10"]  # in timm's order, which is natural
 
 
@@ -132,6 +134,8 @@ def test_a_blank_label_takes_an_output_as_in_timm(export, tmp_path, text, expect
     [
         ("vit_rope_mixed_tiny", {"img_size": 148, "abs_pos": True}, {}),  # as DINOv2, on 37 x 37 patches
         ("swin_rope_axial_tiny", {}, {"window_size": 3}),
+        ("vit_rope_mixed_tiny", PADDED_WINDOWS, {}),
+        ("vit_relbias_tiny", PADDED_WINDOWS | {"rope": "axial"}, {}),
     ],
 )
 def test_the_exported_grid_is_the_one_that_was_trained_at(export, tmp_path, name, base, trained):

@@ -78,10 +78,19 @@ def record_training(model: Any, task: str, data_config: dict[str, Any]) -> None:
     # Index coordinates ignore the grid, so it still is the base's. It matters once someone asks for rescaled ones.
     if model_arguments(model)["rope_coords"] == "index":
         state = model.state_dict()
-        patches = model.patch_embed.dynamic_feat_size(tuple(cfg["input_size"][1:]))
         for key in [key for key in state if key.endswith(".rope.train_grid")]:
-            state[key] = state.get(key.removesuffix("rope.train_grid") + "window", state[key].new_tensor(patches))
+            state[key] = state[key].new_tensor(_rope_grid(model, key))
         model.load_state_dict(state)
+
+
+def _rope_grid(model: Any, key: str) -> Sequence[int]:
+    """The grid that the RoPE under this key covers: its window if it counts from one, or else the image's patches."""
+    index = int(key.split(".")[1])  # of the stage in a Swin, and of the block in a ViT
+    if key.startswith("layers."):
+        return model.window_sizes[index]
+    if model.pads_windows and model.is_windowed[index]:
+        return model.window_size
+    return model.patch_embed.dynamic_feat_size(tuple(model.pretrained_cfg["input_size"][1:]))
 
 
 def _unwrap(model: nn.Module) -> Backbone:

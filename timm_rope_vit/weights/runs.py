@@ -84,7 +84,7 @@ def _load(checkpoint: Checkpoint, model_kwargs: dict[str, Any]) -> Backbone:
 
     # Some versions of train.py size the model by --img-size. Loading at another size would resample.
     grid = _stored_grid(weights)
-    if grid not in (None, model.patch_embed.grid_size):
+    if grid not in (None, _stored_grid(model.state_dict())):
         model_args["img_size"] = [side * patch for side, patch in zip(grid, model.patch_embed.patch_size, strict=True)]
         model = timm.create_model(name, **model_args)
     check_keys(weights, model.state_dict())
