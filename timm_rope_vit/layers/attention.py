@@ -17,10 +17,10 @@ from .checks import Device
 from .cosine import Cosine
 
 # FX records these as single calls, and traces everything between them.
-for _function in (attend, attention_logits, grid_layout, into_windows, out_of_windows):
-    torch.fx.wrap(_function)
-for _function in (line_bias, position_terms, take_patches):
-    torch.fx.wrap(_function)
+for _step in (grid_layout, into_windows, attend, attention_logits, out_of_windows):
+    torch.fx.wrap(_step)
+for _term in (take_patches, line_bias, position_terms):
+    torch.fx.wrap(_term)
 
 
 class Attention(nn.Module):

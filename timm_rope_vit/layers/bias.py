@@ -89,7 +89,7 @@ class MlpBias(nn.Module):
     def forward(self, grid: tuple[int, int]) -> Tensor:
         """(heads, 2 height - 1, 2 width - 1), with offset (0, 0) in the middle."""
         unit = grid if self.pretrained_grid is None else self.pretrained_grid
-        values = self.mlp(_log_offsets(grid, unit, self.is_swin, self.mlp.fc1.bias)).permute(2, 0, 1)
+        values = self.mlp(_log_offsets(grid, unit, self.is_swin, self.mlp.fc1.weight)).permute(2, 0, 1)
         return 16 * values.sigmoid() if self.is_swin else values
 
 

@@ -62,7 +62,7 @@ def _whole_patches(x: Tensor, channels: int, patch_size: tuple[int, int], pad: b
         )
     tall, wide = patch_size
     bottom, right = _count(x.shape[2], tall, pad) * tall - x.shape[2], _count(x.shape[3], wide, pad) * wide - x.shape[3]
-    if is_dynamic(list(x.shape[2:])) or bottom != 0 or right != 0:
-        x = F.pad(x, (0, right, 0, bottom))  # a negative amount crops
-    # Unless its input has channels last, Inductor compiles a convolution's backward pass anew for other sizes.
-    return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+    if is_dynamic(list(x.shape[2:])):
+        # Unless its input has channels last, Inductor compiles a convolution's backward pass anew for other sizes.
+        return F.pad(x, (0, right, 0, bottom)).contiguous(memory_format=torch.channels_last)
+    return F.pad(x, (0, right, 0, bottom)) if bottom != 0 or right != 0 else x  # a negative amount crops

@@ -50,9 +50,9 @@ class Pyramid(Features):
         chosen, _ = feature_take_indices(len(STRIDES), out_indices)  # type: ignore[arg-type]
         sources = [-(-len(model.blocks) * (level + 1) // len(STRIDES)) - 1 for level in range(len(STRIDES))]
         blocks = sorted({sources[level] for level in chosen})
-        super().__init__(model, blocks, **options)
+        super().__init__(model, tuple(blocks), **options)
         dim, dd = model.embed_dim, get_device_dtype(model)
-        self.levels = nn.ModuleList(Level(dim, STRIDES[level], blocks.index(sources[level]), **dd) for level in chosen)
+        self.levels: Any = nn.ModuleList(Level(dim, STRIDES[level], blocks.index(sources[level]), **dd) for level in chosen)
         info = [
             {"module": f"blocks.{i}", "num_chs": dim, "reduction": r} for i, r in zip(sources, STRIDES, strict=True)
         ]

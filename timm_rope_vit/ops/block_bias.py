@@ -57,7 +57,7 @@ class TableBias:
         return self.table
 
     def _index(self, block: Block) -> Tensor:
-        queries, keys = (unravel(tokens - self.num_prefix, self.grid)[None] for tokens in block)  # type: ignore[operator]
+        queries, keys = (unravel(tokens - self.num_prefix, self.grid)[None] for tokens in block)  # type: ignore[operator, arg-type]
         return offset_index(queries, keys[:, self.num_prefix :], self.grid, self.num_prefix)[0, self.num_prefix :]
 
     def _parts(self, block: Tensor, queries: slice) -> Iterator[tuple[Tensor, Tensor]]:

@@ -40,6 +40,11 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dro
     return F.scaled_dot_product_attention(q, k, v, attn_mask=bias, dropout_p=dropout, scale=scale).transpose(1, 2)
 
 
+def copied_sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float) -> Tensor:
+    """SDPA, with strides that do not depend on which of its kernels ran."""
+    return sdpa(q, k, v, bias, scale, dropout).clone(memory_format=torch.contiguous_format)
+
+
 def xformers(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float) -> Tensor:
     from xformers.ops import memory_efficient_attention
 
@@ -55,7 +60,7 @@ def xformers(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float,
         raise RuntimeError(f'{cause}. Call set_attention_backend("auto") instead.') from error
 
 
-KERNELS = {kernel.__name__: kernel for kernel in (reference, float32, sdpa, xformers)}
+KERNELS = {kernel.__name__: kernel for kernel in (reference, float32, sdpa, copied_sdpa, xformers)}
 
 
 class SecondOrder(torch.autograd.Function):
@@ -78,7 +83,7 @@ class SecondOrder(torch.autograd.Function):
             return grad, None, *(None for _ in needed)
         if ctx.formula is None:
             raise RuntimeError('With attention dropout, create_graph=True needs set_attention_backend("math").')
-        inputs = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]  # one may derive from another
+        inputs: list[Any] = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]  # one may derive from another
         leaves = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
         grads = iter(torch.autograd.grad(ctx.formula(*inputs), leaves, grad, create_graph=True, allow_unused=True))
         return None, None, *(next(grads) if need else None for need in needed)

@@ -12,7 +12,7 @@ MAX_DENSE_TOKENS = 600  # up to here the whole bias is small, and one attention 
 _MAX_WINDOW_TOKENS = 64
 
 Rotation = Literal["reference", "complex", "triton"]
-Kernel = Literal["reference", "float32", "sdpa", "xformers"]
+Kernel = Literal["reference", "float32", "sdpa", "copied_sdpa", "xformers"]
 
 
 class Facts(NamedTuple):
@@ -53,7 +53,8 @@ def choose(facts: Facts) -> Path:
     fused: Kernel = "xformers" if facts.backend == "xformers" else "sdpa"
     # An exported graph must run without this package, and at sizes other than its example's.
     if facts.mode == "export":
-        return Path("reference", fused)
+        # Whether the bias needs a gradient decides SDPA's kernel, and the ONNX exporter's passes disagree on that.
+        return Path("reference", "copied_sdpa" if facts.trains_bias and fused == "sdpa" else fused)
     if facts.sequences == 0:
         return Path("reference", "reference")
 
