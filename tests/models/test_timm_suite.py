@@ -10,6 +10,7 @@ import timm
 from support import TINY
 
 NAMES = timm.list_models(module="entrypoints")
+SMALLEST = ["swinv2_relbias_tiny", "vit_pyramid_dinov2_small", "vit_pyramid_rope_mixed_small", "vit_relbias_sam_base"]
 CHECKS = [
     "test_model_forward",
     "test_model_backward",
@@ -46,11 +47,11 @@ def when_it_runs(name):
     """One model of each backbone always, one of each family in CI, and the larger sizes on request."""
     if name in ("vit_rope_axial_tiny", "swin_rope_mixed_tiny"):
         return ()
-    return pytest.mark.ci if name in TINY else pytest.mark.slow
+    return pytest.mark.ci if name in TINY + SMALLEST else pytest.mark.slow
 
 
-def test_all_thirty_names_are_covered():
-    assert len(NAMES) == len(timm.list_models(module="entrypoints", name_matches_cfg=True)) == 30
+def test_all_names_are_covered():
+    assert len(NAMES) == len(timm.list_models(module="entrypoints", name_matches_cfg=True)) == 43
 
 
 @pytest.mark.parametrize("check", CHECKS)

@@ -11,6 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rope", choices=("mixed", "axial", "none"), help="mixed is exact (default: the source's)")
     parser.add_argument("--rel-bias", choices=("table", "none"), help="table is exact (default: the source's)")
     parser.add_argument("--abs-pos", action=argparse.BooleanOptionalAction, help="add or drop the absolute embedding")
+    parser.add_argument("--window-size", type=int, metavar="PATCHES", help="attend within windows; 0 is no windows")
+    parser.add_argument("--global-attn-indexes", type=int, nargs="*", metavar="BLOCK", help="blocks with no windows")
+    parser.add_argument("--pyramid", action=argparse.BooleanOptionalAction, help="give features at strides 4 to 32")
     parser.add_argument("--inexact", action="store_true", help="allow a change that needs fine-tuning afterwards")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is already there")
 
@@ -23,9 +26,11 @@ def run(args: argparse.Namespace) -> int:
     from timm_rope_vit.weights.sources import hub_id
 
     check_destination(args.out, args.overwrite)
-    encodings = {"rope": args.rope, "rel_bias": args.rel_bias, "abs_pos": args.abs_pos}
-    model: Any = convert(args.source, **encodings, exact=not args.inexact)
+    options = ("rope", "rel_bias", "abs_pos", "window_size", "global_attn_indexes", "pyramid")
+    model: Any = convert(args.source, **{name: getattr(args, name) for name in options}, exact=not args.inexact)
     outcome = "It may need fine-tuning." if args.inexact else "It computes the same function."
+    if args.window_size and not args.inexact:
+        outcome = "It computes the same function on images of the source's size."
     base_model = hub_id(args.source)
     origin = base_model or Path(args.source.removeprefix("local-dir:")).resolve().name  # never the whole local path
     summary = f"Converted from {as_text(origin)}. {outcome}"

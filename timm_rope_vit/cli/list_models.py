@@ -15,11 +15,11 @@ def run(args: argparse.Namespace) -> int:
     names = [name for name in ENTRYPOINTS if args.filter in name]
     if not names:
         raise ValueError(f"No model name contains {args.filter!r}. Leave the filter out to see them all.")
-    print(f"{'model':26}{'parameters':>11}  {'weights (default first)':29}licence")
+    print(f"{'model':28}{'parameters':>11}  {'weights (default first)':40}licence")
     for name in names:
         millions = sum(p.numel() for p in timm.create_model(name, device="meta").parameters()) / 1e6
-        lead = f"{name:26}{millions:10.1f}M"
+        lead = f"{name:28}{millions:10.1f}M"
         for tag in default_cfgs[name].tags:
-            print(f"{lead:37}  {tag or '-':29}{default_cfgs[name].cfgs[tag].license or '-'}")
+            print(f"{lead:39}  {tag or '-':40}{default_cfgs[name].cfgs[tag].license or '-'}")
             lead = ""
     return 0

@@ -3,9 +3,10 @@
 To add a format, describe it as a `Format` in a file of its own, and list it here.
 """
 
-from . import swin, vit
+from . import sam, swin, vit
 from .format import Format
 from .transformers import beit, clip, dinov2, dinov3, siglip
+from .transformers import sam as transformers_sam
 from .transformers import swin as transformers_swin
 from .transformers import vit as transformers_vit
 
@@ -14,6 +15,8 @@ OURS = Format("timm_rope_vit", None, r"patch_embed\.proj\.weight", lambda state,
 
 FORMATS = (
     transformers_swin.SWIN,
+    transformers_swin.SWINV2,
+    transformers_sam.SAM,
     dinov3.DINOV3,
     dinov2.DINOV2,
     beit.BEIT,
@@ -21,6 +24,8 @@ FORMATS = (
     clip.CLIP,
     siglip.SIGLIP,
     swin.SWIN,
+    swin.SWINV2,
+    sam.SAM,
     vit.NAVER_MIXED,
     vit.TIMM_MIXED,
     vit.BEIT,

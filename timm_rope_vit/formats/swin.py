@@ -1,4 +1,4 @@
-"""Swin as timm saves it, and as Microsoft's and NAVER's own code does."""
+"""Swin and SwinV2 as timm saves them, and as Microsoft's and NAVER's own code does."""
 
 import re
 
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from ..layers.checks import as_size
 from ..own_format import size_buffer
-from .format import Format, Size, State, Target
+from .format import Args, Format, Size, State, Target
 from .tensors import DERIVED, TABLE, grid_of_table, grid_of_tokens, pack_projections, unflatten_table
 
 
@@ -53,10 +53,14 @@ def _window_layer(state: State, attn: str, window: Size, fitted: Size, is_axial:
         state[f"{attn}.rope.train_grid"] = size_buffer(trained)
 
 
-SWIN = Format(
-    "Swin",
-    "swin",
-    rf"layers\.0\.blocks\.0\.attn\.({TABLE}|rope_freqs)",
-    swin,
-    {r"^head\.(?=weight|bias)": "head.fc.", "^absolute_pos_embed": "pos_embed"},
-)
+def swinv2(state: State, target: Target) -> State:
+    return {key: tensor.flatten(1) if "logit_scale" in key else tensor for key, tensor in swin(state, target).items()}
+
+
+_KEYS = {r"^head\.(?=weight|bias)": "head.fc.", "^absolute_pos_embed": "pos_embed"}
+V2_ARGS: Args = {"rel_bias": "mlp", "cosine_attn": True, "post_norm": True}
+V2_KEYS = {r"\.cpb_mlp\.0": ".rel_bias.mlp.fc1", r"\.cpb_mlp\.2": ".rel_bias.mlp.fc2", "logit_scale": r"cosine.\g<0>"}
+V2_CONVENTIONS = ("window_size", "pretrained_window_sizes")  # an MLP has one shape for every window
+
+SWIN = Format("Swin", "swin", rf"layers\.0\.blocks\.0\.attn\.({TABLE}|rope_freqs)", swin, _KEYS)
+SWINV2 = Format("SwinV2", "swin", r"layers\.0\.blocks\.0\.attn\.logit_scale", swinv2, _KEYS | V2_KEYS, V2_CONVENTIONS)

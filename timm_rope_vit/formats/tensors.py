@@ -11,7 +11,8 @@ from torch import Tensor
 from .format import Size, State
 
 TABLE = "relative_position_bias_table"  # the flat (offsets, heads) table, under its usual name
-DERIVED = r"(freqs_t_[xy]|rope_t_[xy]|attn_mask|relative_position_index)$"  # buffers that follow from the grid
+# Buffers that follow from the grid.
+DERIVED = r"(freqs_t_[xy]|rope_t_[xy]|attn_mask|relative_position_index|relative_coords_table)$"
 
 
 def pack_projections(state: State) -> None:
@@ -24,6 +25,9 @@ def pack_projections(state: State) -> None:
                     raise ValueError(f"The checkpoint is incomplete: it lacks {path}.{lost[0]}.weight.")
                 tensors = [state.pop(f"{path}.{part}.{kind}", zeros) for part in parts]
                 state[f"{path}.{packed}.{kind}"] = torch.cat(tensors)
+    for attn in [key.removesuffix(".q_bias") for key in state if key.endswith(".q_bias")]:
+        q_bias, v_bias = state.pop(f"{attn}.q_bias"), state.pop(f"{attn}.v_bias")
+        state[f"{attn}.qkv.bias"] = torch.cat((q_bias, torch.zeros_like(q_bias), v_bias))
 
 
 def unflatten_table(rows: Tensor, grid: Size) -> Tensor:

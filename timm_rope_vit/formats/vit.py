@@ -25,10 +25,7 @@ def plain_vit(state: State, target: Target) -> State:
     pack_projections(state)
     for key in list(state):
         attn, _, name = key.rpartition(".")
-        if name == "q_bias":
-            q_bias, v_bias = state.pop(key), state.pop(f"{attn}.v_bias")
-            state[f"{attn}.qkv.bias"] = torch.cat((q_bias, torch.zeros_like(q_bias), v_bias))
-        elif name == TABLE:
+        if name == TABLE:
             rows = state.pop(key)
             state[f"{attn}.rel_bias.table"] = unflatten_table(rows[:-3], grid)
             state[f"{attn}.rel_bias.prefix"] = rows[-3:].t()

@@ -8,7 +8,7 @@ from typing import Any
 
 import timm
 import torch
-from timm.models import build_model_with_cfg, resolve_pretrained_cfg
+from timm.models import PretrainedCfg, build_model_with_cfg, resolve_pretrained_cfg
 from torch import nn
 
 from .._timm_private import update_model_args
@@ -17,6 +17,7 @@ from .backbone import Backbone, adopt_input_size
 from .conventions import Request
 from .features import STRIDES, Features, Pyramid
 from .loading import filter_checkpoint
+from .published import tag_arguments
 from .swin import SwinTransformer
 from .text_values import TEXT_IS_READ, read_text_values
 
@@ -30,8 +31,11 @@ def build(
     """Create the entrypoint `name`, with the caller's `kwargs` over its `defaults`."""
     kwargs = read_text_values(backbone, kwargs, kwargs.get("pretrained_model_args", {}))
     has_text = kwargs.pop(TEXT_IS_READ, False)
+    cfg = resolve_pretrained_cfg(name, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay"))
     if pretrained:
-        _check_has_weights(name, kwargs)
+        _check_has_weights(name, cfg)
+    of_the_tag = tag_arguments(name, cfg.tag)
+    defaults = defaults | of_the_tag
     # Libraries pass this to any timm ViT that must take other sizes.
     if not kwargs.pop("dynamic_img_size", True):
         raise ValueError("These models take any image size; leave dynamic_img_size out.")
@@ -49,6 +53,7 @@ def build(
             feature_cfg=feature_cfg,
             **(defaults | kwargs),
         )
+    update_model_args(model, **{key: value for key, value in of_the_tag.items() if key not in kwargs})
     if has_text:
         update_model_args(model, **{TEXT_IS_READ: True})
     # A saved model keeps the preprocessing that it was saved with, unless the caller resizes it.
@@ -76,8 +81,7 @@ def _take_feature_cfg(backbone: type[Backbone], defaults: dict[str, Any], kwargs
     return cfg | (kwargs.pop("feature_cfg", None) or {})
 
 
-def _check_has_weights(name: str, kwargs: dict[str, Any]) -> None:
-    cfg = resolve_pretrained_cfg(name, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay"))
+def _check_has_weights(name: str, cfg: PretrainedCfg) -> None:
     if not (cfg.has_weights or cfg.state_dict):
         family = name.rsplit("_", 1)[0]
         names = sorted({tagged.split(".")[0] for tagged in timm.list_pretrained(f"{family}_*")})

@@ -9,6 +9,8 @@ from typing import Any
 from timm.models import generate_default_cfgs, register_model
 from torch import nn
 
+from ..formats.sam import SAM_ARGS
+from ..formats.swin import V2_ARGS
 from .backbone import Backbone
 from .build import build
 from .published import pretrained_cfgs
@@ -44,6 +46,28 @@ ENTRYPOINTS: dict[str, tuple[type[Backbone], dict[str, Any]]] = {
     for family, position in _FAMILIES.items()
     for size, shape in sizes.items()
     if family.startswith(prefix) and not (family.endswith("_ape") and size == "tiny")
+}
+
+_SAM = SAM_ARGS | {"img_size": 1024, "abs_pos": True, "window_size": 14, "neck_chans": 256}
+_SAM_SIZES: dict[str, dict[str, Any]] = {
+    "base": _VIT_SIZES["base"] | {"global_attn_indexes": (2, 5, 8, 11)},
+    "large": _VIT_SIZES["large"] | {"global_attn_indexes": (5, 11, 17, 23)},
+    "huge": {"embed_dim": 1280, "depth": 32, "num_heads": 16, "global_attn_indexes": (7, 15, 23, 31)},
+}
+_DINOV2 = {"img_size": 518, "patch_size": 14, "abs_pos": True, "pos_embed_antialias": False, "init_values": 1.0}
+_PYRAMIDS: dict[str, dict[str, Any]] = {
+    "dinov2": _DINOV2 | {"window_size": 37},  # the patches of 518 px, so smaller images are seen whole
+    "rope_mixed": _FAMILIES["vit_rope_mixed"],
+}
+ENTRYPOINTS |= {f"vit_relbias_sam_{size}": (VisionTransformer, shape | _SAM) for size, shape in _SAM_SIZES.items()}
+ENTRYPOINTS |= {
+    f"swinv2_relbias_{size}": (SwinTransformer, shape | V2_ARGS | {"img_size": 256, "window_size": 8})
+    for size, shape in _SWIN_SIZES.items()
+}
+ENTRYPOINTS |= {
+    f"vit_pyramid_{source}_{size}": (VisionTransformer, _VIT_SIZES[size] | arguments | {"pyramid": True})
+    for source, arguments in _PYRAMIDS.items()
+    for size in ("small", "base", "large")
 }
 
 # `register_model` looks this name up in the entrypoint's module.

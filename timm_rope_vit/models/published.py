@@ -1,6 +1,7 @@
 """The published weights of each entrypoint, as timm's pretrained configs."""
 
 from dataclasses import replace
+from typing import Any
 
 from timm.models import PretrainedCfg, get_pretrained_cfg
 
@@ -17,16 +18,53 @@ _BEIT_TAGS = (
     ("beitv2", "in1k_ft_in1k"),
     ("beitv2", "in1k_ft_in22k"),
 )
+_SWINV2_IN1K = ("window8_256.ms_in1k", "window16_256.ms_in1k")
+_SWINV2_IN22K = (
+    "window12to16_192to256.ms_in22k_ft_in1k",
+    "window12to24_192to384.ms_in22k_ft_in1k",
+    "window12_192.ms_in22k",
+)
+_SWINV2_TAGS = {
+    "tiny": _SWINV2_IN1K,
+    "small": _SWINV2_IN1K,
+    "base": _SWINV2_IN22K + _SWINV2_IN1K,
+    "large": _SWINV2_IN22K,
+}
+# A last stage whose map was smaller than the window was trained with the map as its window.
+_SWINV2_WINDOWS: dict[str, dict[str, Any]] = {
+    "window8_256": {"img_size": 256, "window_size": 8},
+    "window16_256": {"img_size": 256, "window_size": (16, 16, 16, 8)},
+    "window12_192": {"img_size": 192, "window_size": (12, 12, 12, 6)},
+    "window12to16_192to256": {"img_size": 256, "window_size": (16, 16, 16, 8)},
+    "window12to24_192to384": {"img_size": 384, "window_size": (24, 24, 24, 12)},
+}
+
+
+def tag_arguments(name: str, tag: str | None) -> dict[str, Any]:
+    """The arguments that belong to these weights rather than to the name: SwinV2's sizes and windows."""
+    variant = (tag or "").partition("_ms_")[0]
+    if not name.startswith("swinv2") or variant not in _SWINV2_WINDOWS:
+        return {}
+    return _SWINV2_WINDOWS[variant] | ({"pretrained_window_sizes": (12, 12, 12, 6)} if "12to" in variant else {})
 
 
 def pretrained_cfgs(family: str, size: str) -> dict[str, PretrainedCfg]:
     """Configs by tag, the default first. A model without weights has one, untagged."""
+    family = family.replace("pyramid_rope", "rope")  # a pyramid adds no weights to its backbone
     backbone, _, encoding = family.partition("_")
     if backbone == "swin":
         plain = PretrainedCfg(pool_size=(7, 7), first_conv="patch_embed.proj", classifier="head.fc")
     else:
         plain = PretrainedCfg(crop_pct=0.9, first_conv="patch_embed.proj", classifier="head")
 
+    if family == "swinv2_relbias":
+        return {tag.replace(".", "_"): _from_timm(f"swinv2_{size}_{tag}") for tag in _SWINV2_TAGS[size]}
+    headless = replace(plain, num_classes=0, crop_pct=1.0, license="apache-2.0")
+    if family == "vit_pyramid_dinov2":
+        return {"lvd142m": replace(headless, hf_hub_id=f"facebook/dinov2-{size}", input_size=(3, 518, 518))}
+    if family == "vit_relbias_sam":  # SAM fits the longer side, and pads the other
+        cfg = replace(headless, input_size=(3, 1024, 1024), crop_mode="border", interpolation="bilinear")
+        return {"sa1b": replace(cfg, hf_hub_id=f"facebook/sam-vit-{size}")}
     if family == "swin_relbias":
         cfgs = {tag: _from_timm(f"swin_{size}_patch4_window7_224.{tag}") for tag in _SWIN_TAGS[size]}
         # As the processor in Microsoft's repositories does, these resize the whole image and crop nothing.

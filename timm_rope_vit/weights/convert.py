@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,8 +10,11 @@ import torch
 from timm.layers import get_device_dtype
 from torch import nn
 
-from ..formats.format import State
+from ..formats.format import Args, Size, State
+from ..layers.checks import as_window
+from ..models.arguments import WindowSize
 from ..models.loading import check_keys
+from ..models.swin import _per_stage as windows_per_stage
 from .describe import describe
 from .description import Description
 from .from_transformers import describe_live, is_transformers_model, outputs_to_compare
@@ -28,6 +31,9 @@ def convert(
     rope: str | None = None,
     rel_bias: str | None = None,
     abs_pos: bool | None = None,
+    window_size: WindowSize | None = None,
+    global_attn_indexes: Sequence[int] | None = None,
+    pyramid: bool | None = None,
     exact: bool = True,
 ) -> nn.Module:
     """Copy a ViT or Swin of timm or transformers into one of our registered models.
@@ -40,9 +46,14 @@ def convert(
         model: The source: a timm model, a transformers model or one of ours, or the name, Hub id or
             folder of one, which is loaded with its weights and gives a model in eval mode.
         rope: `"mixed"` adds learned frequencies that start at zero, or frees the source's axial ones.
-            None keeps what the source has, as for the next two.
+            None keeps what the source has, as for the next five.
         rel_bias: `"table"` adds a bias that starts at zero.
         abs_pos: True adds an absolute embedding that starts at zero.
+        window_size: Limits a ViT's attention to windows of this many patches, and 0 lifts the limit. An image
+            that fits one window gives the source's output, so this is exact if the source's `img_size` fits.
+            Changing the window of a Swin or of SAM is never exact.
+        global_attn_indexes: The blocks of a ViT that have no windows.
+        pyramid: True makes `features_only` give a ViT's maps at strides 4, 8, 16 and 32, once it is saved.
         exact: False allows a request that changes the function, such as adding axial RoPE or
             dropping an encoding. The result then needs fine-tuning.
 
@@ -56,8 +67,11 @@ def convert(
         live, source = None, opened
     requested = {"rope": rope, "rel_bias": rel_bias, "abs_pos": abs_pos}
     changes = {slot: value for slot, value in requested.items() if value not in (None, source.args[slot])}
+    layout = {"window_size": window_size, "global_attn_indexes": global_attn_indexes, "pyramid": pyramid}
+    layout = {name: value for name, value in layout.items() if value is not None}
+    _check_layout(source, layout)
     converted: nn.Module = source.create(
-        pretrained=False, **changes, **({} if live is None else get_device_dtype(live))
+        pretrained=False, **changes, **layout, **({} if live is None else get_device_dtype(live))
     )
 
     losses = [source.caveat] if source.caveat else []
@@ -66,6 +80,9 @@ def convert(
         for slot, value in changes.items()
         if not _is_exact(slot, source.args[slot], value)
     ]
+    if _windows(source.args, converted) != _windows(source.args | layout, converted):
+        asked = " and ".join(f"{name}={value}" for name, value in layout.items() if name != "pyramid")
+        losses.append(f"At the source's img_size of {source.args['img_size']}, {asked} changes what each patch sees")
     if losses and exact:
         raise ValueError(f"{'. '.join(losses)}. Pass exact=False (--inexact) to accept that, and fine-tune the result.")
     state = _with_new_encodings(source, changes, converted.state_dict())
@@ -82,8 +99,27 @@ def _is_exact(slot: str, old: object, new: object) -> bool:
     return new == _IDENTITY_AT_ZERO[slot] and old in ("none", False, "axial")
 
 
+def _check_layout(source: Description, layout: Args) -> None:
+    if source.backbone == "swin" and (names := sorted(set(layout) - {"window_size"})):
+        raise ValueError(f"Leave out {' and '.join(names)}: a Swin is a pyramid already, and has no global blocks.")
+    if layout.get("global_attn_indexes") and not (source.args | layout).get("window_size"):
+        raise ValueError("Without windows every block is global. Pass window_size too, or no global_attn_indexes.")
+
+
+def _windows(args: Args, model: Any) -> Sequence[Size | None]:
+    """The window of each stage or block under these arguments; None where it shows the model's whole grid."""
+    if "depths" in args:
+        return windows_per_stage(args["window_size"], len(args["depths"]))
+    window = as_window(args["window_size"]) if args.get("window_size") else None
+    rows, columns = model.patch_embed.grid_size
+    if window and args.get("window_mode") != "padded" and rows <= window[0] and columns <= window[1]:
+        window = None
+    is_global = {index % args["depth"] for index in args.get("global_attn_indexes", ())}
+    return [None if block in is_global else window for block in range(args["depth"])]
+
+
 def _with_new_encodings(source: Description, changes: dict[str, Any], fresh: State) -> State:
-    state = dict(source.state)
+    state = source.state | {key: tensor for key, tensor in fresh.items() if key.endswith(".attn.window")}
     for slot, value in changes.items():
         old = {key: state.pop(key) for key in list(state) if _SLOT_KEYS[slot] in key}
         for key, tensor in fresh.items():

@@ -35,7 +35,11 @@ class Description:
 
 def _closest_entrypoint(backbone: str, args: Args) -> str:
     """Every argument is passed explicitly, so the name is only a label; choose the least misleading."""
-    if args["rope"] == "none" and args["rel_bias"] != "none":
+    if args.get("window_mode") == "padded" and args.get("window_size"):
+        family = "vit_relbias_sam"
+    elif backbone == "swin" and args.get("cosine_attn"):
+        family = "swinv2_relbias"
+    elif args["rope"] == "none" and args["rel_bias"] != "none":
         family = f"{backbone}_relbias"
     else:
         family = f"{backbone}_rope_{'axial' if args['rope'] == 'axial' else 'mixed'}"

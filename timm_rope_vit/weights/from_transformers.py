@@ -19,6 +19,7 @@ from .repository import Repository
 from .tasks import PROBLEM_TYPES, record_task
 
 _OTHER_HEADS = r"(\w+\.)?pooler\.dense|decoder|lm_head|decode_head|auxiliary_head|fpn\d?"
+_OTHER_HEADS += "|prompt_encoder|mask_decoder|shared_image_embedding"
 
 
 def is_transformers_model(model: nn.Module) -> bool:
@@ -38,6 +39,9 @@ def describe_live(model: Any) -> Description:
 
 def outputs_to_compare(source: Any, converted: Any, images: Tensor) -> tuple[Tensor, Tensor]:
     """What a live model and our copy of it should agree on: the head's output, or without one the last features."""
+    if source.config.model_type.startswith("sam"):
+        encoder = getattr(source, "vision_encoder", source)
+        return encoder(images, return_dict=True).last_hidden_state, converted.forward_features(images)
     if not converted.num_classes:
         tower = source if hasattr(source, "embeddings") else getattr(source, "vision_model", source.base_model)
         outputs = tower(images, return_dict=True)

@@ -10,7 +10,7 @@ from ..tensors import TABLE, divides, mlp_ratio
 CONVENTIONS = ("norm_eps", "act_layer")  # these stand in config.json only
 
 KEYS: dict[str, str | None] = {
-    r"^(vit|deit|beit|swin|dinov2|dinov2_with_registers|dinov3_vit|vision_model)\.": "",
+    r"^(vit|deit|beit|swin|swinv2|dinov2|dinov2_with_registers|dinov3_vit|vision_model)\.": "",
     r"^embeddings\.(mask_token|position_ids)$|\.relative_position_index$": None,
     r"^embeddings\.patch_embeddings?(\.projection)?": "patch_embed.proj",
     r"^embeddings\.position_embedding(s|\.weight)": "pos_embed",

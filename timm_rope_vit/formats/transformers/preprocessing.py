@@ -32,8 +32,10 @@ _PROCESSORS: dict[str, Config] = {
     "CLIP": _CLIP,
     "Siglip": _VIT | {"size": {"height": 224, "width": 224}, "resample": 3, "default_to_square": False},
     "DINOv3ViT": _VIT | _IMAGENET,
+    "Sam": _VIT | _IMAGENET | {"size": {"longest_edge": 1024}, "do_pad": True},
 }
 _USUAL = {"deit": "DeiT", "beit": "Beit", "dinov2": "Bit", "dinov3": "DINOv3ViT", "clip": "CLIP", "siglip": "Siglip"}
+_USUAL |= {"sam": "Sam"}
 
 
 def read_preprocessing(saved: Config | None, model_type: str, input_size: tuple[int, int, int]) -> dict[str, Any]:
@@ -42,7 +44,7 @@ def read_preprocessing(saved: Config | None, model_type: str, input_size: tuple[
     usual = _USUAL.get(family, "ViT")
     if saved is None:
         # The published DINOv2 and Swin override the statistics of the processors that they borrow.
-        published = _IMAGENET if family in ("dinov2", "swin") else _PROCESSORS[usual]
+        published = _IMAGENET if family in ("dinov2", "swin", "swinv2") else _PROCESSORS[usual]
         mean, std = published["image_mean"], published["image_std"]
         _warn(
             "No preprocessor_config.json came with this model, so images are assumed to be resized to "
@@ -50,6 +52,7 @@ def read_preprocessing(saved: Config | None, model_type: str, input_size: tuple[
             "Save the processor beside the model to keep its own."
         )
         saved = {"size": _sides(input_size[1:]), "do_center_crop": False, "image_mean": mean, "image_std": std}
+        saved["do_pad"] = False
     declared = saved.get("image_processor_type") or saved.get("feature_extractor_type") or usual
     name = re.sub("(ImageProcessor|FeatureExtractor).*", "", declared)
     config = _PROCESSORS.get(name, _PROCESSORS[usual]) | {k: v for k, v in saved.items() if v is not None}
@@ -68,6 +71,8 @@ def _geometry(config: Config, img_size: Size) -> tuple[dict[str, Any], list[str]
     size, crop, lacking = _sides(config["size"]), _sides(config["crop_size"]), []
     if isinstance(config["size"], int) and not config["default_to_square"]:
         size = {"shortest_edge": config["size"]}
+    if set(size) == {"longest_edge"} and config.get("do_pad"):  # timm pads both ends, and SAM the far one
+        return {"input_size": as_size("size", size["longest_edge"]), "crop_pct": 1.0, "crop_mode": "border"}, lacking
     keeps_shape = set(size) == {"shortest_edge"}
     resized = (size["shortest_edge"],) * 2 if keeps_shape else (size.get("height"), size.get("width"))
     final = (crop["height"], crop["width"]) if config["do_center_crop"] else resized

@@ -1,11 +1,12 @@
-"""Swin (v1)."""
+"""Swin and SwinV2."""
 
 from ...layers.checks import as_size
 from ..format import Args, Config, Format, State, require
-from ..swin import swin
+from ..swin import V2_ARGS, V2_CONVENTIONS, V2_KEYS, swin, swinv2
 from ..tensors import TABLE
 from .common import CONVENTIONS, KEYS, shared_args
 
+_KEYS = KEYS | {r"^encoder\.": "", r"^embeddings\.norm": "patch_embed.norm", "^head": "head.fc"}
 _DEFAULTS: Config = {
     "patch_size": 4,
     "embed_dim": 96,
@@ -32,6 +33,19 @@ def _read_config(config: Config, state: State) -> Args:
     }
 
 
+def _read_v2_config(config: Config, state: State) -> Args:
+    require("pos_embed" not in state, "SwinV2's use_absolute_embeddings")
+    args = _read_config(config, state)
+    rows, stages = args["img_size"][0] // args["patch_size"][0], len(args["depths"])
+    return {
+        **args,
+        **V2_ARGS,
+        # transformers fits each window to the height of its map once, when it builds the model.
+        "window_size": [(min(window, rows // 2**i),) * 2 for i, (window, _) in enumerate(args["window_size"])],
+        "pretrained_window_sizes": list(config.get("pretrained_window_sizes") or [0] * stages),
+    }
+
+
 def _caveat(args: Args) -> str | None:
     sides = [-(-side // patch) for side, patch in zip(args["img_size"], args["patch_size"], strict=True)]
     for depth, (window, _) in zip(args["depths"], args["window_size"], strict=True):
@@ -48,9 +62,20 @@ SWIN = Format(
     "swin",
     rf"(swin\.)?encoder\.layers\.0\.blocks\.0\.attention\.\w+\.{TABLE}",
     swin,
-    KEYS | {r"^encoder\.": "", r"^embeddings\.norm": "patch_embed.norm", "^head": "head.fc"},
+    _KEYS,
     CONVENTIONS,
     ("swin",),
     _read_config,
+    _caveat,
+)
+SWINV2 = Format(
+    "transformers' SwinV2",
+    "swin",
+    r"(swinv2\.)?encoder\.layers\.0\.blocks\.0\.attention\.(self\.)?logit_scale",
+    swinv2,
+    _KEYS | {r"\.attention(\.self)?\.": ".attn.", "continuous_position_bias_mlp": "cpb_mlp"} | V2_KEYS,
+    (*CONVENTIONS, *V2_CONVENTIONS),
+    ("swinv2",),
+    _read_v2_config,
     _caveat,
 )
