@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     [
         pytest.param(page, id=page.name, marks=[pytest.mark.ci] * (page.stem in ("README", "convert", "integrations")))
         for page in PAGES
-        if "```python" in page.read_text()
+        if "```python" in page.read_text() and page.stem != "sam"  # which test_sam_recipe.py runs
     ],
 )
 def test_snippets_run(page, tmp_path, monkeypatch, cli):

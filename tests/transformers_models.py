@@ -7,6 +7,8 @@ SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "i
 VIT = SHAPE | {"intermediate_size": 50, "layer_norm_eps": 0.01}
 DINOV2 = SHAPE | {"mlp_ratio": 3, "layer_norm_eps": 0.01}
 SWIN = {"embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "image_size": 16, "patch_size": 2, "window_size": 4}
+SAM = SHAPE | {"image_size": 20, "window_size": 3, "global_attn_indexes": [1], "output_channels": 8, "num_pos_feats": 4}
+SAM |= {"mlp_dim": 48, "layer_norm_eps": 0.01, "hidden_act": "relu"}
 TEXT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8, "vocab_size": 9}
 PAIR = {"vision_config": VIT, "text_config": TEXT | {"bos_token_id": 0, "eos_token_id": 1}}
 LABELS = ["ä", "b c", "d"]
@@ -35,6 +37,8 @@ CASES = {
     ),
     "swin": ("SwinForImageClassification", SWIN | {"mlp_ratio": 2.5, "qkv_bias": False, "hidden_act": "relu"}),
     "swin-bare": ("SwinModel", SWIN | {"use_absolute_embeddings": True, "image_size": [32, 48]}),
+    "swinv2": ("Swinv2ForImageClassification", SWIN | {"window_size": 8, "image_size": 16, "qkv_bias": False}),
+    "swinv2-bare": ("Swinv2Model", SWIN | {"pretrained_window_sizes": [3, 2], "image_size": [32, 48]}),
     "clip": ("CLIPForImageClassification", PAIR),
     "clip-pair": ("CLIPModel", PAIR | {"projection_dim": 7}),
     "clip-projected": ("CLIPVisionModelWithProjection", VIT | {"projection_dim": 7, "hidden_act": "gelu"}),
@@ -51,6 +55,13 @@ def build(case, model_class=None, **changes):
     model_class = getattr(transformers, model_class or name)
     config = model_class.config_class(**settings | {"id2label": dict(enumerate(LABELS))} | changes)
     return sharpen(model_class(config, **{"add_pooling_layer": False} if case == "vit-bare" else {}))
+
+
+def small_sam():
+    prompts = {"hidden_size": 8, "image_size": 20, "patch_size": 4, "mask_input_channels": 4}
+    decoder = {"hidden_size": 8, "mlp_dim": 8, "num_attention_heads": 2, "iou_head_hidden_dim": 8}
+    config = transformers.SamConfig(vision_config=SAM, prompt_encoder_config=prompts, mask_decoder_config=decoder)
+    return sharpen(transformers.SamModel(config))
 
 
 def input_size(model):

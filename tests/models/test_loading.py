@@ -63,9 +63,13 @@ def test_published_layouts_adapt_classes_channels_size_and_pooling(name):
 
 def test_every_published_checkpoint_points_at_its_source():
     cfgs = {name: timm.get_pretrained_cfg(name) for name in timm.list_models(module="entrypoints", pretrained=True)}
-    assert len(cfgs) == 2 * 12 + 6 + 11 + 4 + 10
-    assert len({cfg.hf_hub_id for cfg in cfgs.values()}) == len(cfgs)
+    assert len(cfgs) == 2 * 12 + 6 + 11 + 4 + 10 + 3 + 12 + 3 + 6
+    sources = {cfg.hf_hub_id for cfg in cfgs.values()}
+    assert len(sources) == len(cfgs) - 6  # the RoPE pyramids share those of vit_rope_mixed
+    assert sources >= {f"timm/{name}" for name in timm.list_models(module="swin_transformer_v2", pretrained=True)}
     expected = {
+        "vit_relbias_sam_huge.sa1b": ("facebook/sam-vit-huge", 1.0, "apache-2.0"),
+        "vit_pyramid_dinov2_large.lvd142m": ("facebook/dinov2-large", 1.0, "apache-2.0"),
         "vit_rope_axial_small.naver_in1k": ("timm/vit_small_patch16_rope_224.naver_in1k", 0.9, "apache-2.0"),
         "vit_rope_mixed_ape_large.naver_in1k": (
             "timm/vit_large_patch16_rope_mixed_ape_224.naver_in1k",

@@ -143,7 +143,8 @@ def test_a_name_or_folder_is_loaded_with_its_weights(publish, tmp_path):
 @pytest.mark.ci
 def test_every_architecture_converts_or_names_what_we_lack():
     outcomes = Counter()
-    for name in timm.list_models(module=["vision_transformer", "deit", "beit", "eva", "swin_transformer"]):
+    modules = ["vision_transformer", "deit", "beit", "eva", "swin_transformer", "swin_transformer_v2"]
+    for name in timm.list_models(module=[*modules, "vision_transformer_relpos", "vision_transformer_sam"]):
         with torch.device("meta"):
             model = timm.create_model(name)
         try:

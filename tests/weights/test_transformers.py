@@ -13,9 +13,9 @@ from torch.testing import assert_close
 from transformers_models import CASES, LABELS, build, input_size, save
 
 from timm_rope_vit import convert
-from timm_rope_vit.weights.describe import drop_rates
 from timm_rope_vit.weights.sources import load_model
 from timm_rope_vit.weights.tasks import task_of
+from timm_rope_vit.weights.timm_parts import drop_rates
 
 without_processor = pytest.mark.filterwarnings("ignore:No preprocessor_config.json")
 
@@ -42,7 +42,7 @@ def edit(file, **changes):
 def test_files_and_live_models_keep_their_function(case, tmp_path):
     theirs = build(case)
     assert_same_function(load_model(str(save(theirs, tmp_path))), theirs)
-    assert_same_function(convert(theirs, rope="mixed", rel_bias="table"), theirs)
+    assert_same_function(convert(theirs, rope="mixed", rel_bias=None if "swinv2" in case else "table"), theirs)
 
 
 @without_processor
