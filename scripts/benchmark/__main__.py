@@ -21,7 +21,7 @@ CUDA_START_LIMIT = 360  # seconds after which no case starts, so that a GPU run 
 
 def label(workload: Workload) -> str:
     kernels = [name for name in (workload.backend, workload.rotation) if name not in ("auto", "torch")]
-    return " + ".join([workload.model, *kernels])
+    return " + ".join([workload.model, *kernels]) + f" at {workload.size} px"
 
 
 def report(case: Case, device: str, budget: float) -> str:

@@ -14,6 +14,12 @@ PLAIN_VIT, TIMM_BIAS, TIMM_SWIN = (
 ROPE_VITS = ("vit_rope_axial_small", "vit_rope_mixed_small")
 TIMM_ROPE_VITS = ("vit_small_patch16_rope_224", "vit_small_patch16_rope_mixed_224")
 SWINS = ("swin_rope_axial_tiny", "swin_rope_mixed_tiny", "swin_relbias_tiny")
+TIMM_SAM, TIMM_SWINV2, TIMM_DINOV2 = "samvit_base_patch16", "swinv2_tiny_window16_256", "vit_small_patch14_dinov2"
+SAM, SWINV2, WINDOWED_DINOV2 = (
+    "vit_relbias_sam_base",
+    "swinv2_relbias_tiny.ms_in1k_window16",
+    "vit_pyramid_dinov2_small",
+)
 GROWTH_MODELS = (PLAIN_VIT, TIMM_ROPE_VITS[1], TIMM_BIAS, ROPE_VITS[1], "vit_relbias_small")
 GROWTH_SIZES = (512, 768, 1024, 1620)
 TIMM_BIAS_MAX_SIZE = 1024  # 1,620 px would take six times the memory
@@ -52,6 +58,17 @@ def cpu_cases() -> Iterator[Case]:
         yield compare(quantity, Workload(TIMM_BIAS, size, 1, train), "vit_relbias_small")
     for bf16, train in product((False, True), repeat=2):
         yield compare("time", Workload(TIMM_SWIN, batch=1 if bf16 and train else 8, train=train, bf16=bf16), *SWINS)
+    for bf16 in (False, True):
+        yield from large_image_cases(bf16)
+
+
+def large_image_cases(bf16: bool) -> Iterator[Case]:
+    for train, quantity in product((False, True), ("time", "memory")):
+        yield compare(quantity, Workload(TIMM_SAM, 1024, 1, train, bf16), SAM)
+    yield compare("time", Workload(TIMM_SWINV2, 256, bf16=bf16), SWINV2)
+    yield compare("time", Workload(TIMM_DINOV2, 1554, 1, bf16=bf16), WINDOWED_DINOV2)
+    one_window = Workload(WINDOWED_DINOV2, 518, 1, bf16=bf16)
+    yield Case("time", one_window, (replace(one_window, size=1638),))  # ten times the pixels
 
 
 def cuda_cases(backends: list[str]) -> Iterator[Case]:
@@ -70,3 +87,4 @@ def cuda_cases(backends: list[str]) -> Iterator[Case]:
         if not compiled and baseline == TIMM_SWIN:
             for quantity in ("time", "memory"):
                 yield compare(quantity, Workload(TIMM_BIAS, 768, 8, train, bf16=True), "vit_relbias_small")
+    yield from large_image_cases(bf16=True)
