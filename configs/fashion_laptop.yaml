@@ -1,4 +1,4 @@
-# The small ViT of fashion_vit.yaml, trained for seven epochs to pass 88% on a laptop's CPU.
+# The small ViT of fashion_vit.yaml, trained for seven epochs on a laptop's CPU.
 #   python scripts/fashion_mnist.py data/fashion
 #   timm-rope-vit run "$TIMM/train.py" -c configs/fashion_laptop.yaml
 device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin

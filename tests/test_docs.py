@@ -12,7 +12,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.ci] * (page.stem in ("README", "convert", "integrations")))
+        pytest.param(
+            page,
+            id=page.name,
+            marks=[pytest.mark.ci] * (page.stem in ("README", "convert", "integrations", "large-images")),
+        )
         for page in PAGES
         if "```python" in page.read_text() and page.stem != "sam"  # which test_sam_recipe.py runs
     ],

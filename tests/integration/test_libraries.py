@@ -61,3 +61,13 @@ def test_lora_on_qkv_trains_and_merges(name):
     logits = tuned(x)
     assert torch.nn.functional.cross_entropy(logits, target) < 0.9 * before
     assert_close(tuned.merge_and_unload()(x), logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("architecture", [smp.Unet, smp.FPN, smp.UPerNet, smp.Segformer])
+def test_a_pyramid_serves_any_decoder_and_every_parameter_trains(architecture):
+    model = architecture("tu-vit_pyramid_dinov2_small", encoder_weights=None, classes=3)
+    logits = model(torch.randn(2, 3, 64, 96))
+    assert logits.shape == (2, 3, 64, 96)
+    logits.square().mean().backward()
+    assert all(parameter.grad.any() for parameter in model.encoder.parameters())

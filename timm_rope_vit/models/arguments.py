@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..layers.checks import Size
+from ..layers.checks import Size, check_choice
 
 WindowSize = Size | Sequence[Size]
 
@@ -79,6 +79,22 @@ class VitArguments(Arguments):
     pyramid: bool = False  # `features_only` gives maps at strides 4, 8, 16 and 32
     pos_drop_rate: float = 0.0
     patch_drop_rate: float = 0.0
+
+    def windowed_blocks(self) -> list[bool]:
+        """For each block, whether it attends in windows."""
+        check_choice("window_mode", self.window_mode, ("overlapping", "padded"))
+        if (self.neck_chans or (self.window_size and self.window_mode == "padded")) and (
+            self.class_token or self.reg_tokens
+        ):
+            raise ValueError(
+                'A neck and window_mode="padded" take no prefix tokens. Pass class_token=False, reg_tokens=0.'
+            )
+        if not all(-self.depth <= index < self.depth for index in self.global_attn_indexes):
+            raise ValueError(
+                f"global_attn_indexes={self.global_attn_indexes} must name blocks below depth={self.depth}."
+            )
+        is_global = {index % self.depth for index in self.global_attn_indexes}
+        return [bool(self.window_size) and i not in is_global for i in range(self.depth)]
 
 
 @dataclass(kw_only=True)

@@ -43,7 +43,7 @@ class Features(FeatureGetterNet):
 class Pyramid(Features):
     """Maps at strides 4, 8, 16 and 32, from the blocks that end each quarter of a ViT.
 
-    Its layers are new, so they live here: the backbone's checkpoints hold none, and a classifier has no unused ones.
+    Its layers are new, so they live here: a backbone's checkpoint holds none, and a classifier has no unused ones.
     """
 
     def __init__(self, model: Any, out_indices: int | Sequence[int] = 4, **options: Any) -> None:
@@ -52,7 +52,9 @@ class Pyramid(Features):
         blocks = sorted({sources[level] for level in chosen})
         super().__init__(model, tuple(blocks), **options)
         dim, dd = model.embed_dim, get_device_dtype(model)
-        self.levels: Any = nn.ModuleList(Level(dim, STRIDES[level], blocks.index(sources[level]), **dd) for level in chosen)
+        self.levels: Any = nn.ModuleList(
+            Level(dim, STRIDES[level], blocks.index(sources[level]), **dd) for level in chosen
+        )
         info = [
             {"module": f"blocks.{i}", "num_chs": dim, "reduction": r} for i, r in zip(sources, STRIDES, strict=True)
         ]

@@ -45,7 +45,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         self.head_hidden_size = self._pooled_width(args.global_pool)
         self.window_size = as_window(args.window_size) if args.window_size else None
         self.pads_windows = args.window_mode == "padded"
-        self.is_windowed = _windowed_blocks(args)
+        self.is_windowed = args.windowed_blocks()
 
         self.cls_token = nn.Parameter(torch.empty(1, 1, dim, **dd)) if args.class_token else None
         self.reg_token = nn.Parameter(torch.empty(1, args.reg_tokens, dim, **dd)) if args.reg_tokens else None
@@ -90,8 +90,26 @@ class VisionTransformer(Backbone, arguments=VitArguments):
 
         The other two arguments are those of `Attention`. `keep_indices` replaces patch dropout.
         """
-        x, layout = self._embed(x, keep_indices, attn_mask, may_drop=True)
-        return self._finish(self._run_blocks(x, layout, [], len(self.blocks))[0], layout)
+        x, layout, _ = self._encode(x, keep_indices, attn_mask, True, [], len(self.blocks))
+        return self._finish(x, layout)
+
+    def _encode(
+        self, x: Tensor, keep: Tensor | None, mask: Tensor | None, may_drop: bool, take: list[int], depth: int
+    ) -> tuple[Tensor, Layout, list[Tensor]]:
+        """Images -> the output of the first `depth` blocks, its layout, and the output of each block in `take`."""
+        x, layout = self._embed(x, keep, mask, may_drop)
+        windowed = self._in_windows(layout)
+        taken: list[Tensor] = []
+        for i, block in enumerate(self.blocks):
+            if i < depth:
+                own = windowed if self.is_windowed[i] else layout
+                if self.grad_checkpointing and not torch.jit.is_scripting():
+                    x = checkpoint(block, x, own)
+                else:
+                    x = block(x, own)
+                if i in take:
+                    taken.append(x)
+        return x, layout, taken
 
     def _embed(self, x: Tensor, keep: Tensor | None, mask: Tensor | None, may_drop: bool) -> tuple[Tensor, Layout]:
         """The first block's input, and where its tokens are."""
@@ -108,24 +126,11 @@ class VisionTransformer(Backbone, arguments=VitArguments):
             x = torch.cat((self.cls_token.expand(x.shape[0], -1, -1), x), dim=1)
         return self.norm_pre(self.pos_drop(x)), layout
 
-    def _run_blocks(self, x: Tensor, layout: Layout, take: list[int], depth: int) -> tuple[Tensor, list[Tensor]]:
-        """The output of the first `depth` blocks, and of each block in `take`."""
-        windowed = layout
-        if self.window_size is not None:
-            window = list(self.window_size)
-            windowed = (
-                in_padded_windows(layout, window, self.has_bias) if self.pads_windows else within_reach(layout, window)
-            )
-        taken: list[Tensor] = []
-        for i, block in enumerate(self.blocks):
-            if i < depth:
-                if self.grad_checkpointing and not torch.jit.is_scripting():
-                    x = checkpoint(block, x, windowed if self.is_windowed[i] else layout)
-                else:
-                    x = block(x, windowed if self.is_windowed[i] else layout)
-                if i in take:
-                    taken.append(x)
-        return x, taken
+    def _in_windows(self, layout: Layout) -> Layout:
+        if self.window_size is None:
+            return layout
+        window = list(self.window_size)
+        return in_padded_windows(layout, window, self.has_bias) if self.pads_windows else within_reach(layout, window)
 
     def _finish(self, x: Tensor, layout: Layout) -> Tensor:
         return self.norm(x) if self.neck is None else self.neck(_as_map(self.norm(x), layout))
@@ -157,8 +162,8 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         if output_fmt not in ("NCHW", "NLC"):
             raise ValueError(f"output_fmt must be NCHW or NLC, not {output_fmt}.")
         take, last = feature_take_indices(len(self.blocks), indices)
-        x, layout = self._embed(x, None, attn_mask, may_drop=output_fmt == "NLC")
-        x, taken = self._run_blocks(x, layout, take, last + 1 if stop_early else len(self.blocks))
+        depth = last + 1 if stop_early else len(self.blocks)
+        x, layout, taken = self._encode(x, None, attn_mask, output_fmt == "NLC", take, depth)
         if norm:
             taken = [self.norm(y) for y in taken]
 
@@ -243,18 +248,6 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         if global_pool.startswith("token") and not self.has_class_token:
             raise ValueError(f'global_pool={global_pool!r} needs class_token=True; without one, use "avg".')
         return self.num_features * (2 if global_pool == "token_avg" else 1)
-
-
-def _windowed_blocks(args: VitArguments) -> list[bool]:
-    check_choice("window_mode", args.window_mode, ("overlapping", "padded"))
-    if (args.neck_chans or (args.window_size and args.window_mode == "padded")) and (
-        args.class_token or args.reg_tokens
-    ):
-        raise ValueError('A neck and window_mode="padded" take no prefix tokens. Pass class_token=False, reg_tokens=0.')
-    if not all(-args.depth <= index < args.depth for index in args.global_attn_indexes):
-        raise ValueError(f"global_attn_indexes={args.global_attn_indexes} must name blocks below depth={args.depth}.")
-    is_global = {index % args.depth for index in args.global_attn_indexes}
-    return [bool(args.window_size) and i not in is_global for i in range(args.depth)]
 
 
 def _neck(dim: int, channels: int, **dd: Any) -> nn.Module:
