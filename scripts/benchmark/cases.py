@@ -17,7 +17,7 @@ SWINS = ("swin_rope_axial_tiny", "swin_rope_mixed_tiny", "swin_relbias_tiny")
 TIMM_SAM, TIMM_SWINV2, TIMM_DINOV2 = "samvit_base_patch16", "swinv2_tiny_window16_256", "vit_small_patch14_dinov2"
 SAM, SWINV2, WINDOWED_DINOV2 = (
     "vit_relbias_sam_base",
-    "swinv2_relbias_tiny.ms_in1k_window16",
+    "swinv2_relbias_tiny.window16_256_ms_in1k",
     "vit_pyramid_dinov2_small",
 )
 GROWTH_MODELS = (PLAIN_VIT, TIMM_ROPE_VITS[1], TIMM_BIAS, ROPE_VITS[1], "vit_relbias_small")

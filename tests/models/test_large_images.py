@@ -86,7 +86,7 @@ def test_one_compiled_graph(design):
         assert_close(got, want, rtol=0, atol=1e-3 * (1 + want.abs().max().item()))
 
 
-@pytest.mark.parametrize("design", among(DESIGNS, ci=["sam", "pyramid"]))
+@pytest.mark.parametrize("design", among(DESIGNS, ci=["sam"]))
 def test_one_onnx_file_serves_other_sizes(design, tmp_path):
     model, free = model_of(design), torch.export.Dim.DYNAMIC
     example, shapes = (torch.randn(2, 3, 70, 80),), ({0: free, 2: free, 3: free},)

@@ -26,7 +26,7 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
         dim, norm, dd = args.embed_dim, norm_layer(args), args.dd
         stem = PatchEmbed(args.img_size, args.patch_size, args.in_chans, dim, norm(dim, **dd), pad=True, **dd)
         super().__init__(args, stem)
-        self.window_sizes = _per_stage(args.window_size, len(args.depths))
+        self.window_sizes = windows_per_stage(args.window_size, len(args.depths))
         self.num_heads = list(args.num_heads)
         self.output_fmt = "NHWC"
 
@@ -128,10 +128,10 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
         """
         if window_size is not None and window_ratio is not None:
             raise ValueError("Pass window_size or window_ratio, not both.")
-        windows = self.window_sizes if window_size is None else _per_stage(window_size, len(self.layers))
+        windows = self.window_sizes if window_size is None else windows_per_stage(window_size, len(self.layers))
         self._resize_stem(img_size, patch_size)
         if window_ratio is not None:
-            windows = _per_stage([max(side // window_ratio, 1) for side in self.patch_embed.grid_size], len(windows))
+            windows = windows_per_stage([max(side // window_ratio, 1) for side in self.patch_embed.grid_size], len(windows))
         if windows != self.window_sizes:
             self.window_sizes = windows
             update_model_args(self, window_size=windows)
@@ -148,7 +148,7 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
             stage.record_window()
 
 
-def _per_stage(window_size: Any, stages: int) -> list[tuple[int, int]]:
+def windows_per_stage(window_size: Any, stages: int) -> list[tuple[int, int]]:
     """As in timm, two numbers are always one (height, width), never two stages."""
     if not isinstance(window_size, Sequence) or (len(window_size) == 2 and isinstance(window_size[0], int)):
         window_size = [window_size] * stages
