@@ -131,7 +131,9 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
         windows = self.window_sizes if window_size is None else windows_per_stage(window_size, len(self.layers))
         self._resize_stem(img_size, patch_size)
         if window_ratio is not None:
-            windows = windows_per_stage([max(side // window_ratio, 1) for side in self.patch_embed.grid_size], len(windows))
+            windows = windows_per_stage(
+                [max(side // window_ratio, 1) for side in self.patch_embed.grid_size], len(windows)
+            )
         if windows != self.window_sizes:
             self.window_sizes = windows
             update_model_args(self, window_size=windows)
