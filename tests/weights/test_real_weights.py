@@ -67,9 +67,12 @@ def test_googles_vit_names_the_same_class(cli, tmp_path):
 def test_dinov2_keeps_its_features_unless_rope_starts_at_full_strength():
     theirs = transformers.AutoModel.from_pretrained(DINOV2)
     model = convert(DINOV2, rope="mixed", rel_bias="table")
+    windowed = timm.create_model("vit_pyramid_dinov2_small", pretrained=True).eval()
     x = pixels(model, DINOV2)
     for images in (x, torch.nn.functional.interpolate(x, 518)):
-        assert_within_a_thousandth(model.forward_features(images), theirs(images).last_hidden_state)
+        expected = theirs(images).last_hidden_state
+        for ours in (model, windowed):
+            assert_within_a_thousandth(ours.forward_features(images), expected)
     with pytest.warns(UserWarning, match="needs fine-tuning"):
         rotated = convert(theirs, rope="axial", exact=False)
     assert rotated.pretrained_cfg["license"] == "apache-2.0"

@@ -59,21 +59,22 @@ def test_real_weights_give_the_same_embedding_and_masks(page):
 
 
 @pytest.mark.filterwarnings("ignore:No preprocessor_config.json", "ignore:Only a backbone")
-def test_lora_trains_the_encoder_and_its_adapter_reloads(page):
-    sam, target = small_sam(), (torch.rand(2, 1, 1, 20, 20) > 0.5).float()
+def test_lora_learns_what_it_would_in_transformers_encoder_and_reloads(page):
+    theirs, target = small_sam(), (torch.rand(2, 1, 1, 20, 20) > 0.5).float()
     inputs = {"pixel_values": torch.randn(2, 3, 20, 20), "input_points": 20 * torch.rand(2, 1, 1, 2)}
+    ours = copy.deepcopy(theirs)
+    ours.vision_encoder = page["Encoder"](convert(ours))
+    untuned = copy.deepcopy(ours)
 
-    def loss(model):
-        logits = model.eval()(**inputs, multimask_output=False).pred_masks
-        return torch.nn.functional.binary_cross_entropy_with_logits(logits, target).item()
+    def logits(model):
+        return model.eval()(**inputs).pred_masks
 
-    before = loss(sam)
-    sam.vision_encoder = page["Encoder"](convert(sam))
-    assert loss(untuned := copy.deepcopy(sam)) == pytest.approx(before, abs=1e-5)
-    page |= {"sam": sam, "batches": [(inputs, target)] * 30}
-    exec(LORA, page)
-    trained = {key: p for key, p in sam.named_parameters() if p.requires_grad}
-    assert len(trained) == 2 * 2
-    assert all("vision_encoder" in key and p.any() for key, p in trained.items())
-    assert loss(page["tuned"]) < before - 1e-4
-    assert loss(peft.PeftModel.from_pretrained(untuned, "sam-lora")) == loss(page["tuned"])
+    def tune(sam, code):
+        torch.manual_seed(0)
+        exec(code, names := page | {"sam": sam, "batches": [(inputs, target)] * 5})
+        return logits(names["tuned"])
+
+    expected = tune(theirs, re.sub(".*set_grad_checkpointing.*", "", LORA))
+    assert_close(actual := tune(ours, LORA), expected, rtol=0, atol=1e-5)
+    assert (actual - logits(untuned)).abs().max() > 1e-4
+    assert_close(logits(peft.PeftModel.from_pretrained(untuned, "sam-lora")), actual, rtol=0, atol=1e-6)
