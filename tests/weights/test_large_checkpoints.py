@@ -58,6 +58,23 @@ def test_timms_models_keep_their_function_and_take_rope(case, tmp_path):
     assert all(gradient.any() for gradient in gradients(rotated(x), freqs))
 
 
+@torch.no_grad()
+def test_swinv2s_largest_logits_leak_through_the_mask_as_timms_do():
+    theirs, x = source("swinv2", window_size=2, img_size=16).double(), torch.randn(8, 3, 16, 16).double()
+    for key, parameter in theirs.named_parameters():
+        if key.endswith("logit_scale"):
+            parameter.fill_(5)
+    assert_same(convert(theirs).forward_features(x), theirs.forward_features(x))
+
+
+@torch.no_grad()
+def test_transformers_stronger_mask_is_named_where_it_can_matter(tmp_path):
+    theirs = build("swinv2")
+    next(parameter for key, parameter in theirs.named_parameters() if key.endswith("logit_scale")).fill_(4)
+    with pytest.warns(UserWarning, match="-200 in transformers"):
+        convert(save(theirs, tmp_path))
+
+
 def test_timms_sam_is_matched_at_other_sizes():
     theirs = source("sam")
     for x in (torch.randn(1, 3, 36, 12), torch.randn(1, 3, 8, 8)):

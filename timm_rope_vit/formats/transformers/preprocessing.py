@@ -68,11 +68,12 @@ def read_preprocessing(saved: Config | None, model_type: str, input_size: tuple[
 
 def _geometry(config: Config, img_size: Size) -> tuple[dict[str, Any], list[str]]:
     """The size, crop_pct and crop_mode that come closest, and the settings that they miss."""
-    size, crop, lacking = _sides(config["size"]), _sides(config["crop_size"]), []
+    size, crop = _sides(config["size"]), _sides(config["crop_size"])
+    lacking: list[str] = []
     if isinstance(config["size"], int) and not config["default_to_square"]:
         size = {"shortest_edge": config["size"]}
     if set(size) == {"longest_edge"} and config.get("do_pad"):  # timm pads both ends, and SAM the far one
-        return {"input_size": as_size("size", size["longest_edge"]), "crop_pct": 1.0, "crop_mode": "border"}, lacking
+        return {"input_size": as_size("size", size["longest_edge"]), "crop_pct": 1.0, "crop_mode": "border"}, []
     keeps_shape = set(size) == {"shortest_edge"}
     resized = (size["shortest_edge"],) * 2 if keeps_shape else (size.get("height"), size.get("width"))
     final = (crop["height"], crop["width"]) if config["do_center_crop"] else resized
