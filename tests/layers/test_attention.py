@@ -101,6 +101,8 @@ def test_rotating_keeps_no_more_for_the_backward_pass_than_not_rotating(seed, op
         (lambda: Attention(32, 2)(torch.zeros(1, 4, 32), (2, 2), torch.ones(4, 4).long()), "must be boolean"),
         (lambda: Attention(32, 2)(torch.zeros(1, 4, 32), (2, 2), torch.ones(3, 3)), r"broadcast to \(1, heads, 4, 4\)"),
         (lambda: Attention(32, 2)(torch.zeros(1, 4, 32)), "pass grid="),
+        (lambda: Attention(32, 2)(torch.zeros(1, 24, 32), (2, 3, 4)), "grid must be a positive"),
+        (lambda: Attention(32, 2)(torch.zeros(1, 6, 32), (-2, -3)), "grid must be a positive"),
         (lambda: Attention(32, 3), "do not split into 3 heads"),
         (lambda: Attention(32, 2, rope=AxialRope(8)), "head_dim=16"),
         (lambda: Attention(32, 2, rel_bias=RelativeBias(4, 3)), "num_heads=2"),

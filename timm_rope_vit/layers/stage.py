@@ -72,4 +72,5 @@ class Stage(nn.Module):
         """Save the window with each attention, so that loading can refuse another."""
         for module in self.modules():
             if isinstance(module, Attention):
-                module.register_buffer("window", size_buffer(self.window_size, next(module.parameters()).device))
+                beside = module.window if hasattr(module, "window") else module.qkv.weight
+                module.register_buffer("window", size_buffer(self.window_size, beside.device))  # type: ignore[arg-type]

@@ -39,6 +39,8 @@ def grid_layout(
     x: Tensor, grid: list[int], num_prefix: int, mask: Tensor | None, keep: Tensor | None, has_bias: bool = False
 ) -> Layout:
     """The layout of a whole grid, or of the patches that `keep` picks. `x` gives the batch and the dtype."""
+    if len(grid) != 2 or (not is_dynamic(grid) and min(grid) < 1):
+        raise ValueError(f"grid must be a positive (height, width), not {grid}.")
     coords = grid_coords(grid, x.device)[None] if keep is None else unravel(_checked(keep, x, volume(grid)), grid)
     blind: Tensor | None = None
     if mask is not None:

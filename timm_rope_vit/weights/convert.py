@@ -14,7 +14,7 @@ from ..formats.format import Args, Size, State
 from ..layers.checks import as_window
 from ..models.arguments import WindowSize
 from ..models.loading import check_keys
-from ..models.swin import windows_per_stage as windows_per_stage
+from ..models.swin import windows_per_stage
 from .describe import describe
 from .description import Description
 from .from_transformers import describe_live, is_transformers_model, outputs_to_compare
