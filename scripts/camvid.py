@@ -90,7 +90,7 @@ def compare_windows(camvid: Path) -> None:
 
 def train_unet(encoder: str, train: list[Sample], frozen: bool) -> nn.Module:
     torch.manual_seed(0)
-    unet = smp.Unet(f"tu-{encoder}", classes=VOID)
+    unet = smp.Unet(f"tu-{encoder}", encoder_weights=True, classes=VOID)
     if frozen:
         unet.encoder.model.model.requires_grad_(False)  # the ViT, but not the pyramid's new layers
     optimizer = torch.optim.AdamW([p for p in unet.parameters() if p.requires_grad])
