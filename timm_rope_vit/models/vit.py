@@ -218,9 +218,9 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         self.blocks = self.blocks[: last + 1]
         if prune_norm:
             self.norm = nn.Identity().train(self.training)
-            if prune_head and self.neck is not None:
-                self.neck, self.num_features = None, self.embed_dim
-                update_model_args(self, neck_chans=0)
+        if prune_head and self.neck is not None:
+            self.neck, self.num_features = None, self.embed_dim
+            update_model_args(self, neck_chans=0)
         if prune_head:
             self.fc_norm = nn.Identity().train(self.training)
             self.reset_classifier(0, "")
