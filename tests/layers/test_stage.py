@@ -12,10 +12,11 @@ from timm_rope_vit.ops.layout import grid_layout
 from timm_rope_vit.ops.windows import window_layouts
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("path", ["repeated", "per image", "dynamic"])
 @pytest.mark.parametrize("seed", range(24))
-def test_windows_equal_dense_masked_attention_at_any_size(seed, dynamic, monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.ops.windows.is_dynamic", lambda sizes: dynamic)
+def test_windows_equal_dense_masked_attention_at_any_size(seed, path, monkeypatch):
+    monkeypatch.setattr("timm_rope_vit.ops.windows.is_dynamic", lambda sizes: path == "dynamic")
+    monkeypatch.setattr("timm_rope_vit.ops.paths._MIN_LOGITS_PER_CALL", 1 if path == "per image" else 10**9)
     draw = random.Random(seed)
     window, shifted = (draw.randint(1, 5), draw.randint(2, 4)), seed % 4 > 0
     size = [draw.choice((1, side - 1 or 1, side, side + 1, 2 * side, draw.randint(1, 9))) for side in window]

@@ -32,6 +32,8 @@ PLAIN = Facts("auto", "torch", "eager", "cuda", False, 8, 197, 6, False, False, 
         ({"device": "cpu", "trains_qkv": True, "trains_bias": True}, Path("complex", "float32")),
         ({"device": "cpu", "trains_qkv": True, "is_16_bit": True, "tokens": 49}, Path("complex", "float32")),
         ({"device": "cpu", "sequences": 66_000}, Path("complex", "sdpa")),
+        ({"device": "cpu", "tokens": 49, "masked_windows": 16}, Path("complex", "sdpa", per_image=True)),
+        ({"tokens": 49, "masked_windows": 16}, Path("complex", "sdpa")),
         ({"is_grid_bias": True}, Path("complex", "sdpa")),
         (
             {"device": "mps", "is_grid_bias": True, "tokens": 4097, "has_dropout": True},
@@ -73,7 +75,7 @@ def test_a_model_takes_the_fast_paths(name):
         model(torch.randn(2, 3, 104, 104))
     blocks = 4 if name.startswith("swin") else 2
     kernel = "attend_in_blocks" if name == "vit_relbias_tiny" else "_scaled_dot_product_flash_attention_for_cpu"
-    assert seen.names.count(kernel) == blocks
+    assert seen.names.count(kernel) >= blocks  # masked windows take a call for each image
     assert seen.names.count("rotate") == blocks * ("rope" in name)
     assert "_softmax" not in seen.names
 

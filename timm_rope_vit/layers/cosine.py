@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -18,7 +17,11 @@ class Cosine(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         factor = self.logit_scale.clamp(max=math.log(100)).exp()
-        return (F.normalize(q, dim=-1) * factor).to(q.dtype), F.normalize(k, dim=-1).to(k.dtype)
+        return (q * (factor / _length(q))).to(q.dtype), (k / _length(k)).to(k.dtype)
 
     def reset_parameters(self) -> None:
         nn.init.constant_(self.logit_scale, math.log(10))
+
+
+def _length(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp(min=1e-12)

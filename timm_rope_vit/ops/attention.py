@@ -12,23 +12,24 @@ from . import kernels
 from .blockwise import attend_in_blocks
 from .layout import Layout
 from .paths import CUDA_GRID_LIMIT, Path, choose, observe
-from .position import Position, dense_bias
+from .position import Position, dense_bias, for_each_image
 from .rotation import rotate, rotate_pairs
 
 
 def attention_logits(q: Tensor, k: Tensor, position: Position, layout: Layout, scale: float) -> Tensor:
     """The formula, up to the softmax: (sequences, heads, queries, keys)."""
     q, k = rotate_pairs(q, k, position.angles)
-    return kernels.logits(q, k, dense_bias(position, layout, q.dtype), scale)
+    return kernels.logits(q, k, _bias(q, position, layout), scale)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, position: Position, layout: Layout, scale: float, drop: float) -> Tensor:
     """The values, weighted by the softmax of `attention_logits` after dropout at the rate `drop`."""
     if torch.jit.is_scripting():
         q, k = rotate_pairs(q, k, position.angles)
-        return kernels.sdpa(q, k, v, dense_bias(position, layout, q.dtype), scale, drop)
+        return kernels.sdpa(q, k, v, _bias(q, position, layout), scale, drop)
 
-    path = choose(observe((q, k, v, position.angles), position[1:], _is_grid_bias(position, layout), drop))
+    windows = 0 if layout.windows is None or layout.mask is None else layout.mask.shape[0]
+    path = choose(observe((q, k, v, position.angles), position[1:], _is_grid_bias(position, layout), windows, drop))
     if position.angles is not None:
         is_reference = path.rotation == "reference"
         q, k = rotate_pairs(q, k, position.angles) if is_reference else rotate(q, k, position.angles, path.rotation)
@@ -37,7 +38,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, position: Position, layout: Layout, 
     if path.in_blocks:
         y = attend_in_blocks(q, k, v, position, layout, scale, drop, path.kernel)
     else:
-        y = _run_kernel(path, q, k, v, dense_bias(position, layout, q.dtype), scale, drop)
+        y = _run_kernel(path, q, k, v, position, layout, scale, drop)
     if path.adds_second_order:
         y = kernels.SecondOrder.apply(y, None if drop else partial(_formula, layout, scale), q, k, v, *position[1:])
     return y
@@ -48,14 +49,22 @@ def _is_grid_bias(position: Position, layout: Layout) -> bool:
     return has_term and position.pairs is None and layout.is_whole
 
 
-def _run_kernel(path: Path, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, drop: float) -> Tensor:
+def _bias(q: Tensor, position: Position, layout: Layout) -> Tensor | None:
+    return for_each_image(dense_bias(position, layout, q.dtype), layout, q.shape[0])
+
+
+def _run_kernel(
+    path: Path, q: Tensor, k: Tensor, v: Tensor, position: Position, layout: Layout, scale: float, drop: float
+) -> Tensor:
     kernel = kernels.KERNELS[path.kernel]
-    if not path.splits_batch:
+    bias = dense_bias(position, layout, q.dtype) if path.per_image else _bias(q, position, layout)
+    if not path.per_image and not path.splits_batch:
         return kernel(q, k, v, bias, scale, drop)
-    parts = [slice(start, start + CUDA_GRID_LIMIT) for start in range(0, len(q), CUDA_GRID_LIMIT)]
-    biases = [bias if bias is None or len(bias) == 1 else bias[part] for part in parts]
-    return torch.cat([kernel(q[p], k[p], v[p], b, scale, drop) for p, b in zip(parts, biases, strict=True)])
+    size = len(bias) if path.per_image and bias is not None else CUDA_GRID_LIMIT
+    qs, ks, vs = (t.split(size) for t in (q, k, v))
+    biases = [bias] * len(qs) if bias is None or len(bias) in (1, size) else bias.split(size)
+    return torch.cat([kernel(*part, scale, drop) for part in zip(qs, ks, vs, biases, strict=True)])
 
 
 def _formula(layout: Layout, scale: float, q: Tensor, k: Tensor, v: Tensor, *terms: Tensor | None) -> Tensor:
-    return kernels.float32(q, k, v, dense_bias(Position(None, *terms), layout, q.dtype), scale, 0.0)
+    return kernels.float32(q, k, v, _bias(q, Position(None, *terms), layout), scale, 0.0)

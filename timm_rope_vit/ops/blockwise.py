@@ -62,7 +62,8 @@ def _bias(terms: list[Tensor], heads: slice, q: Tensor, grid: list[int], dtype: 
 
 
 def _take(x: Tensor, dim: int, tokens: slice | Tensor) -> Tensor:
-    return x.index_select(dim, tokens) if isinstance(tokens, Tensor) else x[(slice(None),) * dim + (tokens,)]
+    x = x.transpose(0, dim)  # along another axis, the CPU's gather first copies all of a strided tensor
+    return (x.index_select(0, tokens) if isinstance(tokens, Tensor) else x[tokens]).transpose(0, dim)
 
 
 def _dropped(weights: Tensor, drop: float, generator: torch.Generator | None) -> Tensor:
@@ -82,9 +83,10 @@ def _forward(
     groups, blocks = _blocks(q, grid, reach, holds_logits=bool(terms or drop))
     for heads in groups:
         bias = _bias(terms, heads, q, grid, q.dtype)
+        all_q, all_k, all_v = (t[:, :, heads] for t in (q, k, v))
         for block in blocks:
-            queries, added = _take(q[:, :, heads], 1, block.queries), bias and bias.read(block)
-            keys, values = (_take(t[:, :, heads], 1, block.keys) for t in (k, v))
+            queries, added = _take(all_q, 1, block.queries), bias and bias.read(block)
+            keys, values = _take(all_k, 1, block.keys), _take(all_v, 1, block.keys)
             if generator is None:
                 y[:, block.queries, heads] = kernels.KERNELS[kernel](queries, keys, values, added, scale, 0.0)
             else:

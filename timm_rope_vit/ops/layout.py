@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     num_prefix: int  # class, register and time tokens, which come first and have no place
     reach: list[int]  # the size of overlapping windows, where `mask` does not hold them; else empty
     offsets: Tensor | None = None  # the `offset_index`, where it is small enough to keep for all blocks
-    mask: Tensor | None = None  # 4-D and added to the logits; it leaves every query a key
+    mask: Tensor | None = None  # 4-D and added to the logits, for one image if it has windows; no row is empty
     blind: Tensor | None = None  # (sequences or 1, heads or 1, queries or 1, 1): these queries attend to nothing
     windows: Windows | None = None
 

@@ -10,6 +10,7 @@ from .modes import Mode, current_mode
 CUDA_GRID_LIMIT = 65_535  # several kernels put the batch and the heads on grid axes of this length
 MAX_DENSE_TOKENS = 600  # up to here the whole bias is small, and one attention call is fastest
 _MAX_WINDOW_TOKENS = 64
+_MIN_LOGITS_PER_CALL = 75_000  # from here a CPU call for each image beats repeating the bias
 
 Rotation = Literal["reference", "complex", "triton"]
 Kernel = Literal["reference", "float32", "sdpa", "copied_sdpa", "xformers"]
@@ -28,6 +29,7 @@ class Facts(NamedTuple):
     is_grid_bias: bool  # something is added to the logits of a whole grid, and all of it can be made in blocks
     trains_qkv: bool
     trains_bias: bool
+    masked_windows: int = 0  # per image
 
 
 class Path(NamedTuple):
@@ -35,15 +37,18 @@ class Path(NamedTuple):
     kernel: Kernel  # "float32" is the reference in at least that precision
     in_blocks: bool = False  # a few queries at a time, so that the bias is never whole
     splits_batch: bool = False
+    per_image: bool = False  # one call for each image's windows, so that their bias is not repeated
     adds_second_order: bool = False  # the kernel's backward pass cannot be differentiated, so the reference's is
 
 
-def observe(qkv: tuple[Any, ...], bias: tuple[Any, ...], is_grid_bias: bool, dropout: float) -> Facts:
+def observe(qkv: tuple[Any, ...], bias: tuple[Any, ...], is_grid_bias: bool, windows: int, dropout: float) -> Facts:
     """The facts of a call, from the tensors behind q, k and v, and those behind the bias. Some may be None."""
     q, mode = qkv[0], current_mode(*qkv, *bias)
     trains = [torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in ts) for ts in (qkv, bias)]
     tensors = (q.device.type, q.dtype.itemsize < 4, q.shape[0], q.shape[1], q.shape[2])
-    return Facts(selected.attention, selected.rotation, mode, *tensors, dropout > 0, is_grid_bias, *trains)
+    return Facts(
+        selected.attention, selected.rotation, mode, *tensors, dropout > 0, is_grid_bias, trains[0], trains[1], windows
+    )
 
 
 def choose(facts: Facts) -> Path:
@@ -65,12 +70,14 @@ def choose(facts: Facts) -> Path:
     splits_batch = facts.device == "cuda" and facts.sequences > CUDA_GRID_LIMIT
     if facts.is_grid_bias and not splits_batch and facts.tokens > MAX_DENSE_TOKENS:
         return Path(rotation, fused, in_blocks=True, adds_second_order=second_order)
+    is_eager_cpu = facts.device == "cpu" and facts.mode == "eager"
+    per_image = is_eager_cpu and facts.masked_windows * facts.heads * facts.tokens**2 >= _MIN_LOGITS_PER_CALL
     if facts.device == "cpu" and facts.backend == "auto":
         # The fused CPU kernel has no bias gradient, no dropout, and a slow 16-bit backward pass on windows.
         trains_16_bit_window = facts.trains_qkv and facts.is_16_bit and facts.tokens <= _MAX_WINDOW_TOKENS
         if facts.trains_bias or facts.has_dropout or trains_16_bit_window:
-            return Path(rotation, "float32")
+            return Path(rotation, "float32", per_image=per_image)
     # CUDA's kernels keep no state for the backward pass if only the bias needs one.
     if facts.device == "cuda" and ((facts.trains_bias and not facts.trains_qkv) or facts.heads > CUDA_GRID_LIMIT):
         return Path(rotation, "reference")
-    return Path(rotation, fused, splits_batch=splits_batch, adds_second_order=second_order)
+    return Path(rotation, fused, splits_batch=splits_batch, per_image=per_image, adds_second_order=second_order)

@@ -35,7 +35,8 @@ def line_bias(q: Tensor, vectors: Tensor, layout: Layout) -> Tensor:
     y, x = layout.coords[:, :, :1], layout.coords[:, :, 1:]
     rows, columns = torch.arange(height, device=q.device), torch.arange(width, device=q.device)
     index = torch.cat((y - rows + (height - 1), x - columns + (2 * height - 1 + width - 1)), dim=2)
-    products = (q[:, layout.num_prefix :] @ vectors.t()).transpose(2, 3)  # (sequences, patches, offsets, heads)
+    # (sequences, patches, offsets, heads); with a strided q it would be many tiny products
+    products = F.linear(q[:, layout.num_prefix :].contiguous(), vectors).transpose(2, 3)
     sequences, patches = torch.arange(q.shape[0], device=q.device), torch.arange(index.shape[1], device=q.device)
     lines = products[sequences[:, None, None], patches[:, None], index].permute(0, 3, 1, 2)
     return F.pad(lines, (0, 0, layout.num_prefix, 0)).contiguous()
@@ -45,6 +46,13 @@ def lines_of_keys(coords: Tensor, grid: list[int], num_prefix: int, dtype: torch
     """(sequences or 1, 1, height + width, tokens), one at each patch's row and column."""
     is_on = [torch.arange(side, device=coords.device)[:, None] == coords[:, None, :, i] for i, side in enumerate(grid)]
     return F.pad(torch.cat(is_on, dim=1).to(dtype), (num_prefix, 0))[:, None]
+
+
+def for_each_image(bias: Tensor | None, layout: Layout, sequences: int) -> Tensor | None:
+    """A bias that holds the mask of one image's windows, repeated for the batch."""
+    if bias is None or layout.windows is None or layout.mask is None:
+        return bias
+    return bias.repeat(sequences // bias.shape[0], 1, 1, 1)
 
 
 def dense_bias(position: Position, layout: Layout, dtype: torch.dtype) -> Tensor | None:

@@ -27,7 +27,6 @@ def window_layouts(x: Tensor, window: list[int], has_bias: bool = False, leak: b
             queries, keys = region[:, None, :, None], region[:, None, None, :]
             mask = additive(queries == keys, x)
             mask = mask.masked_fill((queries != keys) & (queries >= 0) & (keys >= 0), -100.0) if leak else mask
-            mask = mask.repeat(x.shape[0], 1, 1, 1)
         layouts.append(Layout(grid, coords, span == grid, 0, [], offsets, mask, windows=windows))
     return layouts
 
