@@ -30,6 +30,10 @@ def rotate(q: Tensor, k: Tensor, angles: Tensor, kernel: str) -> tuple[Tensor, T
 
         q, k = launch(q, k, angles)
         return q, k
+    return _rotate_complex(q, k, angles)
+
+
+def _rotate_complex(q: Tensor, k: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
     angles = angles.to(torch.promote_types(q.dtype, torch.float32))
     turns = torch.complex(angles.cos(), angles.sin())  # torch.polar is not vectorised on a CPU
     return _multiply(q, turns), _multiply(k, turns)
@@ -52,16 +56,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, ...]:
     angles, *rotated = ctx.saved_tensors
-    if not rotated:
-        return *rotate(grad_q, grad_k, -angles, ctx.kernel), None, None
-    if ctx.kernel == "triton" and not torch.is_grad_enabled():  # the fused launch has no derivative of its own
+    builds_graph = torch.is_grad_enabled()  # only the operator itself has a derivative
+    if rotated and ctx.kernel == "triton" and not builds_graph:
         from .rotation_triton import rotate_back
 
         grad_q, grad_k, grad_angles = rotate_back(grad_q, grad_k, -angles, *rotated)
-    else:
-        grad_angles = _cross(rotated[0], grad_q) + _cross(rotated[1], grad_k)
-        grad_q, grad_k = rotate(grad_q, grad_k, -angles, ctx.kernel)
-    return grad_q, grad_k, grad_angles.sum_to_size(angles.shape), None
+        return grad_q, grad_k, grad_angles.sum_to_size(angles.shape), None
+    grad_angles = (
+        (_cross(rotated[0], grad_q) + _cross(rotated[1], grad_k)).sum_to_size(angles.shape) if rotated else None
+    )
+    if ctx.kernel == "complex" and not builds_graph:
+        return *_rotate_complex(grad_q, grad_k, -angles), grad_angles, None  # a dispatch costs as much at batch 1
+    return *rotate(grad_q, grad_k, -angles, ctx.kernel), grad_angles, None
 
 
 def _cross(y: Tensor, grad: Tensor) -> Tensor:
