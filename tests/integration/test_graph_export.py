@@ -16,7 +16,7 @@ def model_and_example(name):
     return small(name, abs_pos=True, rope_coords="rescaled"), (torch.randn(2, 3, 16, 16),)
 
 
-@pytest.mark.parametrize("name", among(TINY, ci=TINY))
+@pytest.mark.parametrize("name", among(TINY, ci=ONE_PER_BACKBONE))
 def test_one_exported_program_serves_other_sizes_and_refuses_the_rest(name):
     model, example = model_and_example(name)
     program = torch.export.export(model, example, dynamic_shapes=DYNAMIC).module()

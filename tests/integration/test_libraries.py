@@ -7,11 +7,10 @@ import timm
 import torch
 import transformers
 from PIL import Image
-from support import SWINS, TINY, image_folder, save_run, small
+from support import SWINS, TINY, among, image_folder, save_run, small
 from torch.testing import assert_close
 
-FAST = ("swin_rope_mixed_tiny", "vit_rope_axial_small")
-ENCODERS = [*FAST, *(pytest.param(name, marks=pytest.mark.slow) for name in TINY if name not in FAST)]
+ENCODERS = among([*TINY, "vit_rope_axial_small"], quick=["swin_rope_mixed_tiny"], ci=["vit_rope_axial_small"])
 
 
 @pytest.mark.parametrize("name", ENCODERS)

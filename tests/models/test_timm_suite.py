@@ -7,10 +7,16 @@ from pathlib import Path
 
 import pytest
 import timm
-from support import TINY
+from support import among
 
 NAMES = timm.list_models(module="entrypoints")
-SMALLEST = ["swinv2_relbias_tiny", "vit_pyramid_dinov2_small", "vit_pyramid_rope_mixed_small", "vit_relbias_sam_base"]
+IN_CI = [
+    "vit_relbias_tiny",
+    "swin_rope_mixed_tiny",
+    "swinv2_relbias_tiny",
+    "vit_pyramid_dinov2_small",
+    "vit_relbias_sam_base",
+]
 CHECKS = [
     "test_model_forward",
     "test_model_backward",
@@ -43,19 +49,12 @@ def suite(pytestconfig):
     return module
 
 
-def when_it_runs(name):
-    """One model of each backbone always, one of each family in CI, and the larger sizes on request."""
-    if name in ("vit_rope_axial_tiny", "swin_rope_mixed_tiny"):
-        return ()
-    return pytest.mark.ci if name in TINY + SMALLEST else pytest.mark.slow
-
-
 def test_all_names_are_covered():
     assert len(NAMES) == len(timm.list_models(module="entrypoints", name_matches_cfg=True)) == 43
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("name", [pytest.param(name, marks=when_it_runs(name)) for name in NAMES])
+@pytest.mark.parametrize("name", among(NAMES, quick=["vit_rope_axial_tiny"], ci=IN_CI))
 def test_passes(suite, name, check):
     if check == "test_model_default_cfgs":
         for tagged in timm.list_models([name, f"{name}.*"], include_tags=True):
