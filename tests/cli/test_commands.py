@@ -48,6 +48,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
     assert "--push" in python(code, COMMAND, "export", "--help")
 
 
+@pytest.mark.ci
 def test_run_registers_the_models_and_hides_the_checkouts_timm(tmp_path):
     (tmp_path / "timm.py").write_text("raise ImportError")
     (tmp_path / "script.py").write_text("import sys, timm; print(timm.is_model(sys.argv[2]), sys.argv[1])")

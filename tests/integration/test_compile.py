@@ -22,19 +22,23 @@ def assert_matches_eager(compiled, model, x):
     )
 
 
-@pytest.mark.parametrize("name", among(TINY, quick=["vit_relbias_tiny", "swin_rope_mixed_tiny"]))
+@pytest.mark.parametrize("name", among(TINY, quick=["vit_relbias_tiny"]))
 def test_one_graph_forward_and_backward(name):
     model = small(name).train()
     assert_matches_eager(torch.compile(model, backend="aot_eager", fullgraph=True), model, torch.randn(2, 3, 19, 26))
 
 
 @pytest.mark.ci
-def test_inductor_trains_a_swin():
-    model = small("swin_rope_mixed_tiny", rel_bias="table", depths=[2, 1]).train()
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("vit_rope_mixed_tiny", {"depth": 1}), ("swin_rope_mixed_tiny", {"depths": [2], "num_heads": [2]})],
+)
+def test_inductor_trains_each_backbone(name, shape):
+    model = small(name, rel_bias="table", **shape).train()
     assert_matches_eager(torch.compile(model, fullgraph=True), model, torch.randn(2, 3, 19, 26))
 
 
-@pytest.mark.parametrize("name", among(TINY, ci=["vit_relbias_tiny"]))
+@pytest.mark.parametrize("name", among(TINY))
 def test_ten_image_sizes_compile_to_at_most_four_graphs(name):
     model, counter = small(name, abs_pos=True).train(), CompileCounterWithBackend("inductor")
     compiled = torch.compile(model, backend=counter, fullgraph=True)

@@ -34,7 +34,7 @@ def flat(output):
     return torch.cat([y.flatten(1) for y in output], 1) if isinstance(output, list | tuple) else output
 
 
-@pytest.mark.parametrize("design", DESIGNS)
+@pytest.mark.parametrize("design", among(DESIGNS, quick=["windows", "sam"], ci=DESIGNS))
 def test_any_size_in_eager_mode_torchscript_and_plain_math(design):
     model = model_of(design)
     scripted = torch.jit.script(model)
@@ -77,7 +77,7 @@ def test_it_reloads_after_resizing_and_pruning(design, tmp_path):
         model.prune_intermediate_layers([0], prune_norm=True)
 
 
-@pytest.mark.parametrize("design", among(DESIGNS, ci=DESIGNS))
+@pytest.mark.parametrize("design", among(DESIGNS, ci=["windows", "sam"]))
 def test_one_compiled_graph(design):
     torch.compiler.reset()
     model, x = model_of(design), torch.randn(2, 3, 104, 101)

@@ -17,6 +17,7 @@ def round_trip(model, folder):
     return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
 
 
+@pytest.mark.ci
 def test_importing_needs_no_optional_library():
     blocked = "import sys; sys.modules.update(dict.fromkeys(['xformers', 'triton', 'matplotlib']))"
     code = f"{blocked}; import timm, timm_rope_vit, torch; print(timm.create_model('{VITS[1]}', depth=1)"

@@ -140,7 +140,7 @@ def test_a_name_or_folder_is_loaded_with_its_weights(publish, tmp_path):
         assert_close(convert(name, rope="mixed")(x), model(x), rtol=0, atol=2e-5)
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_every_architecture_converts_or_names_what_we_lack():
     outcomes = Counter()
     modules = ["vision_transformer", "deit", "beit", "eva", "swin_transformer", "swin_transformer_v2"]

@@ -50,6 +50,7 @@ def folder(model, tmp_path, cli):
     return tmp_path / "out"
 
 
+@pytest.mark.ci
 def test_a_pushed_run_is_private_and_loads_elsewhere(hub, env, model, tmp_path):
     command = [COMMAND, "export", tmp_path / "run", tmp_path / "out", "--push", "me/drinks"]
     result = subprocess.run(command, env=env, capture_output=True, text=True)

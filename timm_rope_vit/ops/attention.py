@@ -50,7 +50,7 @@ def _is_grid_bias(position: Position, layout: Layout) -> bool:
 
 
 def _bias(q: Tensor, position: Position, layout: Layout) -> Tensor | None:
-    return for_each_image(dense_bias(position, layout, q.dtype), layout, q.shape[0])
+    return for_each_image(dense_bias(position, layout, q.dtype), layout)
 
 
 def _run_kernel(

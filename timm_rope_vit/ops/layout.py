@@ -33,6 +33,7 @@ class Layout(NamedTuple):
     mask: Tensor | None = None  # 4-D and added to the logits, for one image if it has windows; no row is empty
     blind: Tensor | None = None  # (sequences or 1, heads or 1, queries or 1, 1): these queries attend to nothing
     windows: Windows | None = None
+    images: int = 1  # how many share `mask`, if it is for windows
 
 
 def grid_layout(

@@ -48,11 +48,11 @@ def lines_of_keys(coords: Tensor, grid: list[int], num_prefix: int, dtype: torch
     return F.pad(torch.cat(is_on, dim=1).to(dtype), (num_prefix, 0))[:, None]
 
 
-def for_each_image(bias: Tensor | None, layout: Layout, sequences: int) -> Tensor | None:
+def for_each_image(bias: Tensor | None, layout: Layout) -> Tensor | None:
     """A bias that holds the mask of one image's windows, repeated for the batch."""
     if bias is None or layout.windows is None or layout.mask is None:
         return bias
-    return bias.repeat(sequences // bias.shape[0], 1, 1, 1)
+    return bias.repeat(layout.images, 1, 1, 1)
 
 
 def dense_bias(position: Position, layout: Layout, dtype: torch.dtype) -> Tensor | None:

@@ -27,7 +27,7 @@ def window_layouts(x: Tensor, window: list[int], has_bias: bool = False, leak: b
             queries, keys = region[:, None, :, None], region[:, None, None, :]
             mask = additive(queries == keys, x)
             mask = mask.masked_fill((queries != keys) & (queries >= 0) & (keys >= 0), -100.0) if leak else mask
-        layouts.append(Layout(grid, coords, span == grid, 0, [], offsets, mask, windows=windows))
+        layouts.append(Layout(grid, coords, span == grid, 0, [], offsets, mask, None, windows, x.shape[0]))
     return layouts
 
 
