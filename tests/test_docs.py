@@ -1,6 +1,7 @@
 """The Python in the README and the manual runs, and their links lead somewhere."""
 
 import re
+from contextlib import nullcontext
 
 import pytest
 from PIL import Image
@@ -26,7 +27,8 @@ def test_snippets_run(page, tmp_path, monkeypatch, cli):
     name, data = "vit_rope_mixed_tiny", image_folder(tmp_path / "data", "abcde")
     assert cli("export", save_run(tmp_path / "run.pth.tar", small(name), name, data), "my-model")[0] == 0
     Image.new("RGB", (40, 30)).save("photo.jpg")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {"__name__": "snippets"})
+    with pytest.warns(UserWarning, match="one pixel apart") if page.stem == "large-images" else nullcontext():
+        exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {"__name__": "snippets"})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -66,6 +66,7 @@ def test_lora_learns_what_it_would_in_transformers_encoder_and_reloads(page):
     ours.vision_encoder = page["Encoder"](convert(ours))
     untuned = copy.deepcopy(ours)
 
+    @torch.no_grad()  # a model that trains takes another kernel than a frozen one
     def logits(model):
         return model.eval()(**inputs).pred_masks
 
