@@ -2,8 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,8 @@ from torch import nn
 
 from ..formats.format import Args, Size, State
 from ..layers.checks import as_window
-from ..models.arguments import WindowSize
+from ..models.arguments import VitArguments, WindowSize
+from ..models.evaluating import evaluating
 from ..models.loading import check_keys
 from ..models.swin import windows_per_stage
 from .describe import describe
@@ -114,8 +114,7 @@ def _windows(args: Args, model: Any) -> Sequence[Size | None]:
     rows, columns = model.patch_embed.grid_size
     if window and args.get("window_mode") != "padded" and rows <= window[0] and columns <= window[1]:
         window = None
-    is_global = {index % args["depth"] for index in args.get("global_attn_indexes", ())}
-    return [None if block in is_global else window for block in range(args["depth"])]
+    return [window if is_windowed else None for is_windowed in VitArguments(**args).windowed_blocks()]
 
 
 def _with_new_encodings(source: Description, changes: dict[str, Any], fresh: State) -> State:
@@ -138,7 +137,7 @@ def _verify(source: nn.Module, converted: Any) -> None:
     """Catch what reading the modules cannot see, such as a patched `forward` or a hook."""
     shape = (1, converted.in_chans, *converted.patch_embed.img_size)
     images = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(**get_device_dtype(source))
-    with torch.no_grad(), _evaluating(source), _evaluating(converted):
+    with torch.no_grad(), evaluating(source), evaluating(converted):
         if is_transformers_model(source):
             expected, actual = outputs_to_compare(source, converted, images)
         else:
@@ -150,14 +149,3 @@ def _verify(source: nn.Module, converted: Any) -> None:
             f"The converted model differs from the source by {error:.2g}, so the source does something that its "
             "modules do not show. Remove its hooks and patches, and convert it in float32."
         )
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
