@@ -3,6 +3,7 @@
 from .inference.attention_maps import attention_maps
 from .layers.attention import Attention
 from .layers.bias import RelativeBias
+from .layers.distance import DistanceBias
 from .layers.encodings import EncodingSpec, register_encoding
 from .layers.rope import AxialRope, MixedRope
 from .models import entrypoints as _entrypoints  # noqa: F401
@@ -13,6 +14,7 @@ from .weights.export import export
 __all__ = [
     "Attention",
     "AxialRope",
+    "DistanceBias",
     "EncodingSpec",
     "MixedRope",
     "RelativeBias",

@@ -44,9 +44,10 @@ def fit_embedding(backbone: Any, state: State, prefix: str, *_: Any) -> None:
     saved, grid = state.get(prefix + "pos_embed_grid"), list(backbone.patch_embed.grid_size)
     if saved is not None and not saved.is_meta and prefix + "pos_embed" in state:
         embedding, stored = state[prefix + "pos_embed"], list(saved_size(saved, grid))
-        state[prefix + "pos_embed"] = resample_embedding(
-            embedding, stored, grid, backbone.pos_embed_antialias
-        ).contiguous()
+        if len(stored) != len(grid):
+            raise ValueError(f"These weights are for {len(stored)} axes, not {len(grid)}. Check patch_size.")
+        resampled = resample_embedding(embedding, stored, grid, backbone.pos_embed_antialias)
+        state[prefix + "pos_embed"] = resampled.contiguous()
         state[prefix + "pos_embed_grid"] = size_buffer(grid, saved.device)
 
 
@@ -59,9 +60,9 @@ def fit_table(bias: Any, state: State, prefix: str, *_: Any) -> None:
 
 def fit_offsets(bias: Any, state: State, prefix: str, *_: Any) -> None:
     """Stretch SAM's two tables to the layer's grid."""
-    for name, side in zip(("rows", "columns"), bias.grid, strict=True):
+    for axis, name in enumerate(("rows", "columns")):
         if prefix + name in state:
-            state[prefix + name] = resample_offsets(state[prefix + name], side)
+            state[prefix + name] = resample_offsets(state[prefix + name], list(bias.grid), axis)
 
 
 def fit_window(stage: Any, state: State, prefix: str, *_: Any) -> None:
@@ -76,17 +77,22 @@ def fit_window(stage: Any, state: State, prefix: str, *_: Any) -> None:
             state[key] = size_buffer(window, saved.device)
 
 
-def fit_rope(rope: Any, state: State, prefix: str, *_: Any) -> None:
-    """Take over the training grid and learned frequencies. Fixed ones must be the layer's own."""
-    grid, freqs = state.get(prefix + "train_grid"), state.get(prefix + "freqs")
+def fit_train_grid(encoding: Any, state: State, prefix: str, *_: Any) -> None:
+    """Take over the training grid."""
+    grid = state.get(prefix + "train_grid")
     if grid is not None and not grid.is_meta:
-        state[prefix + "train_grid"] = size_buffer(saved_size(grid, rope.initial_grid), grid.device)
+        state[prefix + "train_grid"] = size_buffer(saved_size(grid, encoding.initial_grid), grid.device)
+
+
+def fit_freqs(rope: Any, state: State, prefix: str, *_: Any) -> None:
+    """Take over learned frequencies. Fixed ones must be the layer's own."""
+    freqs = state.get(prefix + "freqs")
     if freqs is None:
         return
     if freqs.shape != rope.freqs.shape:
         raise ValueError(
             f"{prefix}freqs is {tuple(freqs.shape)} in the checkpoint but {tuple(rope.freqs.shape)} here. "
-            "Build the model with the checkpoint's rope (axial or mixed), width and num_heads."
+            "Build the model with the checkpoint's rope (axial or mixed), width, num_heads and number of axes."
         )
     if not isinstance(rope.freqs, torch.nn.Parameter) and not freqs.is_meta:
         freqs = _exact_axial(rope, freqs)
@@ -98,8 +104,8 @@ def _exact_axial(rope: Any, saved: Tensor) -> Tensor:
     own = rope.initial_freqs()
     roundings = (own.to(dtype).float() for dtype in (torch.float32, torch.float16, torch.bfloat16))
     if not any(torch.allclose(saved.cpu().float(), rounded, rtol=1e-4, atol=1e-6) for rounded in roundings):
-        axes = "xy" if saved[0, 0, 0] > saved[1, 0, 0] else "yx"
-        ladder = saved.sum(dim=(0, 1))[: rope.head_dim // 4]
+        axes = "xy" if saved[0, 0, 0] > 0 else "yx"
+        ladder = saved[0][saved[0] > 0]
         theta = float(ladder[-1]) ** (-len(ladder) / max(len(ladder) - 1, 1))
         raise ValueError(
             f"These weights were trained with rope_theta={theta:.5g} and rope_axes={axes!r}, but the model "

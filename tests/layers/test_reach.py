@@ -30,7 +30,7 @@ def test_every_path_follows_the_formula(seed, monkeypatch):
     layer, x, grid, window, places = random_layer(seed)
     expected = torch.stack([oracles.attention(layer, s, places, oracles.within_reach(grid, window))[0] for s in x])
     layout, leaves = (
-        within_reach(grid_layout(x, grid, layer.num_prefix_tokens, None, None), window),
+        within_reach(grid_layout(x, grid, layer.num_prefix_tokens, None, None), window, x),
         [x, *layer.parameters()],
     )
     expected = (expected, *gradients(expected, leaves))
@@ -49,7 +49,7 @@ def test_windows_hold_for_a_masked_subset(seed):
     prefix, reaches = layer.num_prefix_tokens, oracles.within_reach(grid, window)
     keep = torch.stack([torch.randperm(grid[0] * grid[1])[:3] for _ in x])
     x, mask = x[:, : prefix + 3], ~torch.eye(prefix + 3).bool().roll(1, 1)
-    actual = layer(x, layout=within_reach(grid_layout(x, grid, prefix, mask, keep), window))
+    actual = layer(x, layout=within_reach(grid_layout(x, grid, prefix, mask, keep), window, x))
     for sample, indices, output in zip(x, keep.tolist(), actual, strict=True):
         kept = places[:prefix] + [places[prefix + i] for i in indices]
         pairs = iter(mask.flatten())
@@ -61,7 +61,7 @@ def test_windows_hold_for_a_masked_subset(seed):
 def test_blocks_have_second_derivatives_and_replay_their_dropout(seed, monkeypatch):
     monkeypatch.setattr("timm_rope_vit.ops.paths.MAX_DENSE_TOKENS", 0)
     layer, x, grid, window, _ = random_layer(seed, attn_drop=0.3)
-    layout = within_reach(grid_layout(x, grid, layer.num_prefix_tokens, None, None), window)
+    layout = within_reach(grid_layout(x, grid, layer.num_prefix_tokens, None, None), window, x)
 
     def attend(x):
         with torch.random.fork_rng():

@@ -71,7 +71,7 @@ def test_a_query_with_no_keys_attends_to_nothing(backend, device):
 def test_dropout_drops_its_share_and_rescales_forward_and_backward(backend, device):
     q = torch.zeros(8, 32, 4, 32, device=device)
     v = torch.eye(32, device=device)[:, None].expand_as(q).clone().requires_grad_()  # the output is then the weights
-    weights = attend(q, q, v, Position(), grid_layout(q, [4, 8], 0, None, None), 1.0, 0.25)
+    weights = attend(torch.stack((q, q, v), 2), Position(), grid_layout(q, [4, 8], 0, None, None), 1.0, 0.25)
     assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
     assert_close(weights[weights > 0], torch.full_like(weights, 1 / 32 / 0.75)[weights > 0])
     assert_close(torch.autograd.grad(weights.sum(), v)[0][..., 0], weights.sum(dim=1).transpose(1, 2))
@@ -108,7 +108,7 @@ def test_more_batches_or_heads_than_a_cuda_grid_holds(device, batch, heads, shar
     q, k, v = torch.randn(3, batch, 2, heads, 8, device=device)
     mask = torch.randn(1 if shared_mask else batch, heads, 2, 2, device=device)
     weights = (0.5 * torch.einsum("bqhd,bkhd->bhqk", q, k) + mask).softmax(-1)
-    actual = attend(q, k, v, Position(pairs=mask), grid_layout(q, [1, 2], 0, None, None), 0.5, 0.0)
+    actual = attend(torch.stack((q, k, v), 2), Position(pairs=mask), grid_layout(q, [1, 2], 0, None, None), 0.5, 0.0)
     assert_close(actual, torch.einsum("bhqk,bkhd->bqhd", weights, v), rtol=1e-4, atol=1e-4)
 
 

@@ -40,7 +40,7 @@ def test_a_large_grid_neither_makes_nor_keeps_a_tokens_by_tokens_tensor(case):
 
     attn, x = layer((48, 48), attn_drop=0.1 * ("dropout" in case)).train(), torch.randn(1, tokens, 8)
     attn.rel_bias = {"decomposed": DecomposedBias(8, 48), "windows": None}.get(case, attn.rel_bias)
-    layout = within_reach(grid_layout(x, [48, 48], 1, None, None), [24 if case == "windows" else 48] * 2)
+    layout = within_reach(grid_layout(x, [48, 48], 1, None, None), [24 if case == "windows" else 48] * 2, x)
     with LargestAllocation() as largest:
         with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
             y = attn(x, layout=layout)
@@ -85,18 +85,24 @@ def test_blocks_too_large_for_all_heads_match_the_dense_bias(table_heads, monkey
     shapes = [(2, 651, 3, 4)] * 3 + [(table_heads, 51, 49), (table_heads, 3)]
     q, k, v, table, prefix = inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
     layout = grid_layout(q, [26, 25], 1, None, None)
-    blocks = blockwise.attend_in_blocks(
-        q, k, v, position_terms(layout, None, table, prefix, None), layout, 0.5, 0.0, "sdpa"
-    )
-    weights = attention_logits(q, k, position_terms(layout, None, table, prefix, None), layout, 0.5).softmax(dim=-1)
+    positions = [position_terms(layout, None, table, prefix, None) for _ in range(2)]
+    blocks = blockwise.attend_in_blocks(q, k, v, positions[0], layout, 0.5, 0.0, "sdpa")
+    weights = attention_logits(torch.stack((q, k, v), dim=2), positions[1], layout, 0.5).softmax(dim=-1)
     dense = torch.einsum("bhqk,bkhd->bqhd", weights, v)
     assert_close((blocks, *gradients(blocks, inputs)), (dense, *gradients(dense, inputs)))
 
 
-@pytest.mark.parametrize(("term", "reach", "dropout"), [((2, 3 + 5 * 7), [], 0.25), ((2, 2, 13, 3 + 4), [2, 3], 0.0)])
-def test_the_operators_pass_opcheck(term, reach, dropout):
+@pytest.mark.parametrize(
+    ("term", "extents", "reach", "dropout"),
+    [
+        ((1, 2, 3 + 5 * 7), None, [], 0.25),
+        ((2, 2, 13, 3 + 4), None, [2, 3], 0.0),
+        ((2, 2, 3 + 5 * 7), torch.tensor([[3, 2], [2, 4]]), [], 0.0),
+    ],
+)
+def test_the_operators_pass_opcheck(term, extents, reach, dropout):
     inputs = [torch.randn(shape, requires_grad=True) for shape in [(2, 13, 2, 4)] * 3 + [term]]
-    options = (torch.tensor(7) if dropout else None, [3, 4], reach, 0.5, dropout)
+    options = (torch.tensor(7) if dropout else None, extents, [3, 4], reach, 0.5, dropout)
     torch.library.opcheck(torch.ops.timm_rope_vit.attend_in_blocks, (inputs, *options, "sdpa"))
     detached = [tensor.detach() for tensor in inputs]
     torch.library.opcheck(torch.ops.timm_rope_vit.attend_in_blocks_backward, (detached[0], detached, *options))
@@ -106,7 +112,7 @@ def test_blocks_drop_their_share_and_need_no_devices_random_state(monkeypatch):
     monkeypatch.delattr("torch.utils.checkpoint.get_device_states")  # it fails on MPS
     monkeypatch.delattr("torch.random.fork_rng")
     q, v = torch.zeros(8, 32, 4, 32), torch.eye(32)[:, None].repeat(8, 1, 4, 1).requires_grad_()
-    position, layout = Position(table=torch.zeros(1, 3 + 7 * 15)), grid_layout(q, [4, 8], 0, None, None)
+    position, layout = Position(table=torch.zeros(1, 1, 3 + 7 * 15)), grid_layout(q, [4, 8], 0, None, None)
     weights = blockwise.attend_in_blocks(q, q, v, position, layout, 1.0, 0.25, "sdpa")
     assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
     assert_close(weights.max(), torch.tensor(1 / 32 / 0.75))

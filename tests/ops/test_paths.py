@@ -19,6 +19,7 @@ PLAIN = Facts("auto", "torch", "eager", "cuda", False, 8, 197, 6, False, False, 
     ("changes", "expected"),
     [
         ({}, Path("complex", "sdpa")),
+        ({"is_16_bit": True}, Path("real", "sdpa")),
         ({"backend": "xformers"}, Path("complex", "xformers")),
         ({"backend": "math", "rotation": "triton"}, Path("reference", "reference")),
         ({"mode": "transform"}, Path("reference", "reference")),
@@ -97,7 +98,7 @@ def compiled_calls(layer, *inputs):
     calls = []
 
     def backend(graph, example):
-        calls.extend(str(node.target) for node in graph.graph.nodes)
+        calls.extend(str(node.target) for part in graph.modules() for node in part.graph.nodes)
         return graph
 
     torch.compiler.reset()

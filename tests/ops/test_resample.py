@@ -54,7 +54,7 @@ def test_sams_tables_stretch_linearly(seed):
     (old, new), _ = two_grids(seed)
     vectors = torch.randn(2 * old - 1, 3)
     expected = torch.nn.functional.interpolate(vectors.t()[None], 2 * new - 1, mode="linear")[0].t()
-    assert_close(resample_offsets(vectors, new), expected, rtol=1e-5, atol=1e-5)
+    assert_close(resample_offsets(vectors, [new], 0), expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("stride", [4, 8, 16, 32])

@@ -11,8 +11,10 @@ from timm_rope_vit.ops.rotation import rotate, rotate_pairs
 
 KERNELS = [
     ("cpu", "complex"),
+    ("cpu", "real"),
     pytest.param(("cpu", "triton"), marks=pytest.mark.skipif(torch.cuda.is_available(), reason="runs interpreted")),
     pytest.param(("cuda", "complex"), marks=pytest.mark.cuda),
+    pytest.param(("cuda", "real"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "triton"), marks=pytest.mark.cuda),
 ]
 
@@ -25,57 +27,64 @@ def where(request):
 
 
 def random_case(seed, device="cpu", dtype=torch.float32):
-    """q and k as views of a packed qkv, and their angles."""
+    """A packed qkv, and its angles."""
     draw = random.Random(seed)
     batch, tokens, heads, pairs = (draw.randint(*r) for r in ((1, 3), (1, 9), (1, 5), (1, 12)))
     qkv = torch.randn(batch, tokens, 3, heads, 2 * pairs, device=device).to(dtype).requires_grad_()
     angles = 20 * torch.randn(draw.choice((1, batch)), tokens, draw.choice((1, heads)), pairs, device=device)
-    return *qkv.unbind(2)[:2], angles.to(torch.promote_types(dtype, torch.float32)).requires_grad_()
+    return qkv, angles.to(torch.promote_types(dtype, torch.float32)).requires_grad_()
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_reference_follows_the_formula(seed):
-    q, k, angles = random_case(seed, dtype=torch.float64)
-    for x, actual in zip((q, k), rotate_pairs(q, k, angles), strict=True):
+    qkv, angles = random_case(seed, dtype=torch.float64)
+    *turned, v = rotate_pairs(qkv, angles)
+    assert torch.equal(v, qkv[:, :, 2])
+    for x, actual in zip(qkv.unbind(2)[:2], turned, strict=True):
         for b, sample in enumerate(angles.expand(len(x), -1, -1, -1)):
             assert_close(actual[b], torch.stack([oracles.turn(x[b, n], angle) for n, angle in enumerate(sample)]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
-def test_the_operator_matches_the_reference_with_gradients(where, dtype):
+def test_each_kernel_matches_the_reference_with_gradients(where, dtype):
     for seed in range(8):
         inputs = random_case(seed, where[0], dtype)
-        inputs[2].requires_grad_(seed % 3 > 0)
+        inputs[1].requires_grad_(seed % 3 > 0)
         leaves = [tensor for tensor in inputs if tensor.requires_grad]
         expected = torch.stack(rotate_pairs(*(tensor.double() for tensor in inputs)))
         actual = torch.stack(rotate(*inputs, where[1]))
         assert actual.dtype == dtype
         pairs = zip((actual, *gradients(actual, leaves)), (expected, *gradients(expected, leaves)), strict=True)
         for got, want in pairs:
-            tolerance = 8 * torch.finfo(dtype).eps * (1 + want.abs().max().item())
+            tolerance = (16 if where[1] == "real" else 8) * torch.finfo(dtype).eps * (1 + want.abs().max().item())
             assert_close(got.double(), want.double(), rtol=0, atol=tolerance)
 
 
 def test_any_strides_are_served_and_no_input_is_written(where):
-    storage, angles = torch.randn(2, 3, 2, 9, device=where[0]), torch.randn(1, 3, 1, 2, device=where[0])
+    storage, angles = torch.randn(2, 3, 3, 2, 9, device=where[0]), torch.randn(1, 3, 1, 2, device=where[0])
     before = storage.clone()
-    for x in (storage[..., :4], storage[..., 1:5], storage[..., :8:2], storage[:1, :1, :1, :1].expand(2, 3, 2, 4)):
-        assert_close(rotate(x, x, angles, where[1]), rotate_pairs(x, x, angles))
+    for x in (
+        storage[..., :4],
+        storage[..., 1:5],
+        storage[..., :8:2],
+        storage[:1, :1, :1, :1, :1].expand(2, 3, 3, 2, 4),
+    ):
+        for trains in (False, True):
+            assert_close(rotate(x, angles.requires_grad_(trains), where[1]), rotate_pairs(x, angles))
     assert torch.equal(storage, before)
 
 
 def test_opcheck_and_second_derivatives(where):
     inputs = [tensor.detach().requires_grad_() for tensor in random_case(2, where[0], torch.float64)]
-    torch.library.opcheck(rotate, (*inputs, where[1]))
     assert torch.autograd.gradgradcheck(lambda *inputs: rotate(*inputs, where[1]), inputs, fast_mode=True)
-    if where[1] == "triton":
-        q, k, angles = (tensor.detach() for tensor in inputs)
-        torch.library.opcheck(torch.ops.timm_rope_vit.rotate_back, (q, k, angles, q, k))
+    qkv, angles = (tensor.detach() for tensor in inputs)
+    for rotated in ([], list(qkv.unbind(2)[:2])):
+        torch.library.opcheck(torch.ops.timm_rope_vit.rotate, (list(qkv.split(1, dim=2)), angles, rotated, where[1]))
 
 
 def test_more_than_65535_windows(where):
-    (q, k), angles = torch.randn(2, 66_000, 1, 1, 4, device=where[0]), torch.randn(1, 1, 1, 2, device=where[0])
-    assert_close(rotate(q, k, angles, where[1]), rotate_pairs(q, k, angles))
+    qkv, angles = torch.randn(66_000, 1, 3, 1, 4, device=where[0]), torch.randn(1, 1, 1, 2, device=where[0])
+    assert_close(rotate(qkv, angles, where[1]), rotate_pairs(qkv, angles))
 
 
 @pytest.mark.cuda
@@ -99,13 +108,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from timm_rope_vit.ops.rotation_triton import turn_kernel
 
-pair, strides = ("*bf16",) * 2, ("i32",) * 3
-for grad in (False, True):
-    constants = dict(HEADS=6, PAIRS=24, ROW_BLOCK=32, PAIR_BLOCK=32)
-    types = dict(sources=pair, source_strides=(strides,) * 2, targets=pair, angle_strides=strides, rotated=pair)
-    types |= dict(angles="*fp32", grad_angles="*fp32")
+strides = ("i32",) * 3
+for parts, grad in ((2, False), (3, True)):
+    constants = dict(PARTS=parts, HEADS=6, PAIRS=24, ROW_BLOCK=32, PAIR_BLOCK=32)
+    types = dict(sources=("*bf16",) * parts, source_strides=(strides,) * parts, stacked="*bf16", angles="*fp32")
+    types |= dict(angle_strides=strides, rotated=("*bf16",) * 2, rotated_strides=(strides,) * 2, grad_angles="*fp32")
     if not grad:
-        constants |= dict(rotated=None, grad_angles=None)
+        constants |= dict(rotated=None, rotated_strides=None, grad_angles=None)
     signature = dict.fromkeys(turn_kernel.arg_names, "i32") | types | dict.fromkeys(constants, "constexpr")
     kernel = triton.compile(triton.compiler.ASTSource(turn_kernel, signature, constants), GPUTarget("cuda", 90, 32))
     print("sm_90" in kernel.asm["ptx"] and len(kernel.asm["cubin"]) > 0)

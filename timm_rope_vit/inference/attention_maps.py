@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..layers.attention import Attention
 from ..models.backbone import Backbone
+from ..models.evaluating import evaluating
 from ..ops.layout import Layout, Windows
 
 Query = Literal["mean", "class", "all"] | tuple[int, int]
@@ -38,6 +39,8 @@ def attention_maps(
     """
     if not isinstance(model, Backbone):
         raise ValueError(f"attention_maps takes a timm_rope_vit model; convert this {type(model).__name__} first.")
+    if model.patch_embed.num_axes != 2:
+        raise ValueError("attention_maps draws on images. For three axes, hook attn_drop under the math back end.")
     _check_query(query, model, images)
     layers = [(name, module) for name, module in model.named_modules() if isinstance(module, Attention)]
     indices = range(len(layers)) if blocks is None else [blocks] if isinstance(blocks, int) else blocks
@@ -46,16 +49,14 @@ def attention_maps(
     chosen = dict(layers[index] for index in indices)
 
     maps: dict[str, Tensor] = {}
-    with ExitStack() as undo:
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
+    with evaluating(model), ExitStack() as undo:
         for name, layer in chosen.items():
             halvings = int(name.split(".")[1]) if name.startswith("layers.") else 0
             tall, wide = (side << halvings for side in model.patch_embed.patch_size)
             patch = query if isinstance(query, str) else (query[0] // tall, query[1] // wide)
-            grid = [-(-side >> halvings) for side in model.patch_embed.dynamic_feat_size(images.shape[2:])]  # type: ignore[arg-type]
+            grid = [-(-side >> halvings) for side in model.patch_embed.dynamic_feat_size(images.shape[2:])]
             undo.enter_context(_recording(layer, grid, patch, partial(maps.__setitem__, name)))
-        model.eval()(images)
+        model(images)
     return {name.removesuffix(".attn"): maps[name] for name in chosen}
 
 
@@ -110,8 +111,8 @@ def _global_map(weights: Tensor, layout: Layout, query: Query) -> Tensor:
 
 def _window_map(weights: Tensor, windows: Windows, grid: Sequence[int], query: Query) -> Tensor:
     weights = weights.unflatten(0, (-1, len(windows.token_of_slot)))
-    if windows.zeroed is not None:  # SAM attends to its padding, which lies off the map
-        weights = weights.masked_fill(windows.zeroed.view(weights.shape[1], 1, 1, -1), 0.0)
+    if windows.empty is not None:  # SAM attends to its padding, which lies off the map
+        weights = weights.masked_fill(windows.empty.view(weights.shape[1], 1, 1, -1), 0.0)
     # One row per real token, over the slots of its own window. Padding holds weight zero there.
     rows = rearrange(weights, "b window head query key -> b head (window query) key")[:, :, windows.slot_of_token]
     keys = windows.token_of_slot[windows.slot_of_token // weights.shape[-1]]  # (tokens, slots)

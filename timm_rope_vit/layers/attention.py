@@ -9,22 +9,23 @@ from torch import Tensor, nn
 
 from ..ops.attention import attend, attention_logits
 from ..ops.backend import is_math_selected
+from ..ops.gather import into_windows, out_of_windows
 from ..ops.kernels import weighted_sum
-from ..ops.layout import Layout, grid_layout, take_patches
+from ..ops.layout import Layout, free_layout, grid_layout, patch_coords
 from ..ops.position import Position, line_bias, position_terms
-from ..ops.windows import into_windows, out_of_windows
 from .checks import Device
 from .cosine import Cosine
+from .on_each_grid import angles_of_tokens, angles_on_grid, scripted_grid, table_on_grid
 
 # FX records these as single calls, and traces everything between them.
-for _step in (grid_layout, into_windows, attend, attention_logits, out_of_windows):
+for _step in (into_windows, attend, attention_logits, out_of_windows):
     torch.fx.wrap(_step)
-for _term in (take_patches, line_bias, position_terms):
+for _term in (angles_of_tokens, angles_on_grid, table_on_grid, patch_coords, line_bias, position_terms):
     torch.fx.wrap(_term)
 
 
 class Attention(nn.Module):
-    """Self-attention over prefix tokens followed by a row-major grid.
+    """Self-attention over prefix tokens followed by a row-major grid, or by tokens at free coordinates.
 
     Position enters through `rope`, `rel_bias`, both or neither. Where the tokens are is an argument
     of each call, so one instance serves every size.
@@ -97,49 +98,66 @@ class Attention(nn.Module):
         attn_mask: Tensor | None = None,
         keep_indices: Tensor | None = None,
         layout: Layout | None = None,
+        coords: Tensor | None = None,
     ) -> Tensor:
         """Attend over `x`, (batch, prefix tokens + patches, dim).
 
         Args:
-            grid: (height, width) of the patches.
+            grid: The sides of the patches' grid, such as (height, width).
             attn_mask: Broadcasts to (batch, heads, queries, keys). Boolean (true attends) or added
                 to the logits. A query with no key left attends to nothing.
             keep_indices: (batch, patches) row-major positions, if `x` holds only some of the grid.
-            layout: In place of the last three, what a backbone built for all of its blocks.
+            layout: In place of the other arguments, what a backbone built for all of its blocks.
+            coords: In place of `grid`, each patch's place, (batch or 1, patches, axes), in a grid's order of axes.
         """
         if layout is None:
-            if grid is None:
-                raise ValueError("Attention needs to know where its tokens are: pass grid=(height, width).")
-            layout = grid_layout(x, grid, self.num_prefix_tokens, attn_mask, keep_indices)
+            layout = _own_layout(x, grid, coords, self.num_prefix_tokens, attn_mask, keep_indices)
         tokens = _checked(into_windows(x, layout), layout, self.num_heads * self.head_dim)
-        # Each is (sequences, tokens, heads, head_dim).
-        q, k, v = self.qkv(tokens).unflatten(2, (3, self.num_heads, self.head_dim)).unbind(2)
+        qkv = self.qkv(tokens).unflatten(2, (3, self.num_heads, self.head_dim))
+        if self.q_norm is not None or self.cosine is not None:
+            qkv = self._normalise(qkv)
+        position = self._position(qkv, layout)
+
+        if self.fused_attn and not is_math_selected():
+            y = attend(qkv, position, layout, self.scale, float(self.attn_drop.p) if self.training else 0.0)
+        else:
+            weights = attention_logits(qkv, position, layout, self.scale).softmax(dim=-1)
+            y = weighted_sum(self.attn_drop(weights), qkv[:, :, 2])
+        return out_of_windows(self.proj_drop(self.proj(self.norm(_join_heads(y, layout)))), layout, x)
+
+    def _normalise(self, qkv: Tensor) -> Tensor:
+        q, k, v = qkv.unbind(2)  # each (sequences, tokens, heads, head_dim)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
         if self.cosine is not None:
             q, k = self.cosine(q, k)
-        position = self._position(q, layout)
+        return torch.stack((q, k, v), dim=2)
 
-        if self.fused_attn and not is_math_selected():
-            y = attend(q, k, v, position, layout, self.scale, float(self.attn_drop.p) if self.training else 0.0)
-        else:
-            weights = attention_logits(q, k, position, layout, self.scale).softmax(dim=-1)
-            y = weighted_sum(self.attn_drop(weights), v)
-        return out_of_windows(self.proj_drop(self.proj(self.norm(_join_heads(y, layout)))), layout, x)
-
-    def _position(self, q: Tensor, layout: Layout) -> Position:
-        grid = (layout.grid[0], layout.grid[1])
+    def _position(self, qkv: Tensor, layout: Layout) -> Position:
+        """Ask each encoding in the terms that it knows."""
         if self.rope is None:
             angles: Tensor | None = None
         elif hasattr(self.rope, "takes_coords"):
-            angles = self.rope(layout.grid, layout.coords)
+            angles = self.rope(layout.grid, layout.coords, layout.extents, layout.num_prefix)
+        elif torch.jit.is_scripting():
+            angles = angles_of_tokens(self.rope(scripted_grid(layout))[None], layout)
         else:
-            angles = take_patches(self.rope(grid)[None], layout)
+            angles = angles_of_tokens(angles_on_grid(self.rope, layout), layout)
+
         if self.rel_bias is None:
             return position_terms(layout, angles, None, None, None)
-        if hasattr(self.rel_bias, "reads_queries"):
-            return position_terms(layout, angles, None, None, line_bias(q, self.rel_bias(grid), layout))
-        return position_terms(layout, angles, self.rel_bias(grid), getattr(self.rel_bias, "prefix", None), None)
+        elif hasattr(self.rel_bias, "reads_queries"):
+            lines = line_bias(qkv[:, :, 0], self.rel_bias(layout.grid, layout.extents), layout)
+            return position_terms(layout, angles, None, None, lines)
+        elif hasattr(self.rel_bias, "takes_coords"):
+            bias = self.rel_bias(layout.grid, layout.extents, patch_coords(layout))
+        elif hasattr(self.rel_bias, "takes_extents"):
+            bias = self.rel_bias(layout.grid, layout.extents)
+        elif torch.jit.is_scripting():
+            bias = self.rel_bias(scripted_grid(layout))
+        else:
+            bias = table_on_grid(self.rel_bias, layout)
+        return position_terms(layout, angles, bias, getattr(self.rel_bias, "prefix", None), None)
 
 
 def head_width(dim: int, num_heads: int) -> int:
@@ -149,16 +167,30 @@ def head_width(dim: int, num_heads: int) -> int:
 
 
 @torch.fx.wrap
+def _own_layout(
+    x: Tensor, grid: list[int] | None, coords: Tensor | None, num_prefix: int, mask: Tensor | None, keep: Tensor | None
+) -> Layout:
+    if grid is not None and coords is None:
+        return grid_layout(x, grid, num_prefix, mask, keep)
+    if coords is None:
+        raise ValueError("Attention needs to know where its tokens are: pass grid=(height, width), or coords.")
+    if grid is not None or keep is not None:
+        raise ValueError("coords take the place of grid and keep_indices; pass one or the other.")
+    return free_layout(x, coords, num_prefix, mask)
+
+
+@torch.fx.wrap
 def _checked(x: Tensor, layout: Layout, dim: int) -> Tensor:
     if torch.jit.is_tracing():
         return x
     if x.ndim != 3 or x.shape[2] != dim:
         raise ValueError(f"Attention takes (batch, tokens, {dim}), not {list(x.shape)}.")
-    if x.shape[1] != layout.num_prefix + layout.coords.shape[1]:
-        patches = f"a {layout.grid[0]} x {layout.grid[1]} grid" if layout.is_whole else "one patch per kept index"
+    if x.shape[1] != layout.coords.shape[1]:
+        whole = "a " + " x ".join([str(side) for side in layout.grid]) + " grid"
+        patches = whole if layout.is_whole else f"{layout.coords.shape[1] - layout.num_prefix} patches with a place"
         raise ValueError(
             f"{x.shape[1]} tokens are not {layout.num_prefix} prefix tokens and {patches}. "
-            "Check grid, num_prefix_tokens and keep_indices."
+            "Check grid or coords, num_prefix_tokens and keep_indices."
         )
     return x
 

@@ -1,5 +1,6 @@
 """Read and check the sizes and names that several layers take."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import torch
@@ -15,16 +16,23 @@ def check_choice(argument: str, value: object, choices: Collection[str]) -> None
         raise ValueError(f"{argument} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
-def as_window(value: Size) -> tuple[int, int]:
-    window = as_size("window_size", value)
-    if window[0] * window[1] > _MAX_WINDOW_TOKENS:
+def axes_of(value: Size | None) -> int:
+    """How many sides a size has. One number stands for two."""
+    return len(value) if isinstance(value, Sequence) else 2
+
+
+def as_window(value: Size, axes: int = 2) -> tuple[int, ...]:
+    window = as_size("window_size", value, axes)
+    if math.prod(window) > _MAX_WINDOW_TOKENS:
         raise ValueError(f"window_size={window} is more than {_MAX_WINDOW_TOKENS:,} tokens; 7 to 40 is usual.")
     return window
 
 
-def as_size(argument: str, value: Size) -> tuple[int, int]:
-    """(height, width) from one number, or from a pair in any container (JSON gives a list)."""
-    pair = tuple(value) if isinstance(value, Sequence) else (value, value)
-    if len(pair) != 2 or not all(isinstance(side, int) and side > 0 for side in pair):
-        raise ValueError(f"{argument} must be a positive integer or a (height, width) pair, not {value!r}.")
-    return pair[0], pair[1]
+def as_size(argument: str, value: Size, axes: int = 2) -> tuple[int, ...]:
+    """A side for each axis, from one number, or from as many in any container (JSON gives a list)."""
+    sides = tuple(value) if isinstance(value, Sequence) else (value,) * axes
+    if not sides or len(sides) != axes or not all(isinstance(side, int) and side > 0 for side in sides):
+        form = {2: "a (height, width) pair", 3: "(depth, height, width)"}.get(axes, f"{axes} of them")
+        hint = " Three axes need a patch_size of three numbers." if (len(sides), axes) == (3, 2) else ""
+        raise ValueError(f"{argument} must be a positive integer or {form}, not {value!r}.{hint}")
+    return sides

@@ -23,5 +23,7 @@ class Cosine(nn.Module):
         nn.init.constant_(self.logit_scale, math.log(10))
 
 
+@torch.fx.wrap
 def _length(x: Tensor) -> Tensor:
+    x = x.float() if x.dtype == torch.float16 else x  # the floor, which padding needs, would round to zero
     return torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp(min=1e-12)

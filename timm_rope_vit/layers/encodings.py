@@ -9,6 +9,7 @@ from torch import nn
 
 from .bias import DecomposedBias, MlpBias, RelativeBias
 from .checks import check_choice
+from .distance import DistanceBias
 from .rope import AxialRope, MixedRope
 
 
@@ -18,7 +19,7 @@ class EncodingSpec:
 
     num_heads: int
     head_dim: int
-    grid: tuple[int, int]  # the patches of `img_size`, or Swin's window
+    grid: tuple[int, ...]  # the patches of `img_size`, or Swin's window
     num_prefix_tokens: int
     rope_theta: float
     rope_axes: str
@@ -27,7 +28,7 @@ class EncodingSpec:
     dtype: torch.dtype | None
     rel_bias_dim: int = 128
     rel_bias_mode: str = "cr"
-    pretrained_grid: tuple[int, int] | None = None  # the stage's entry in Swin's `pretrained_window_sizes`
+    pretrained_grid: tuple[int, ...] | None = None  # the stage's entry in Swin's `pretrained_window_sizes`
 
 
 Factory = Callable[[EncodingSpec], nn.Module]
@@ -44,7 +45,10 @@ _factories: dict[str, dict[str, Factory]] = {
 _replaceable: dict[str, dict[str, Factory]] = {
     "rope": {},
     "rel_bias": {
-        "mlp": lambda s: MlpBias(s.num_heads, s.rel_bias_dim, s.rel_bias_mode, s.pretrained_grid, s.device, s.dtype),
+        "mlp": lambda s: MlpBias(
+            s.num_heads, s.rel_bias_dim, s.rel_bias_mode, s.pretrained_grid, s.device, s.dtype, len(s.grid)
+        ),
+        "alibi": lambda s: DistanceBias(s.num_heads, s.rope_coords, s.grid, s.device, s.dtype),
         "decomposed": lambda s: DecomposedBias(s.head_dim, s.grid, s.device, s.dtype),
     },
 }
@@ -59,7 +63,8 @@ def register_encoding(slot: Literal["rope", "rel_bias"], name: str) -> Callable[
 
     It is called with an `EncodingSpec`, once per block, and returns a module that maps a grid
     (height, width) to angles (height * width, heads or 1, head_dim / 2) for `"rope"`, or to one
-    value per offset (heads or 1, 2 height - 1, 2 width - 1) for `"rel_bias"`.
+    value per offset (heads or 1, 2 height - 1, 2 width - 1) for `"rel_bias"`. In a model with three
+    axes, the grid has three sides.
     """
     check_choice("slot", slot, _factories)
     if name == "none" or name in _factories[slot]:

@@ -1,5 +1,6 @@
-"""From images of any size to a map of tokens."""
+"""From images, clips or volumes of any size to a map of tokens."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,14 +8,14 @@ import torch.nn.functional as F
 from timm.layers import resample_patch_embed
 from torch import Tensor, nn
 
-from ..ops.modes import is_dynamic
-from .checks import Size, as_size
+from ..ops.modes import is_dynamic, is_readable
+from .checks import Size, as_size, axes_of
 
 
 class PatchEmbed(nn.Module):
-    """(batch, channels, height, width) -> (batch, rows, columns, dim).
+    """(batch, channels, *sides) -> (batch, *grid, dim), on as many axes as `patch_size` has, two or three.
 
-    With `pad`, zeros at the bottom and right complete the last patches; without, they are dropped.
+    With `pad`, zeros at the end of each axis complete the last patches; without, they are dropped.
     `img_size` and `grid_size` are nominal: they size the learned tables, and constrain no input.
     """
 
@@ -23,28 +24,68 @@ class PatchEmbed(nn.Module):
     ) -> None:
         super().__init__()
         self.pad = pad
-        self.patch_size = as_size("patch_size", patch_size)
-        self.proj = nn.Conv2d(in_chans, dim, self.patch_size, self.patch_size, **conv)
+        self.num_axes = 3 if axes_of(patch_size) == 3 else 2
+        self.patch_size: Any = as_size("patch_size", patch_size, self.num_axes)
+        convolution: Any = nn.Conv3d if self.num_axes == 3 else nn.Conv2d
+        self.proj = convolution(in_chans, dim, self.patch_size, self.patch_size, **conv)
         self.norm = norm
         self.set_input_size(img_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = _whole_patches(x, self.proj.in_channels, self.patch_size, self.pad)
-        return self.norm(self.proj(x).permute(0, 2, 3, 1).contiguous())
+        x = _whole_patches(x, self.proj.in_channels, list(self.patch_size), self.pad)
+        return self.norm(self.proj(x).movedim(1, self.num_axes + 1).contiguous())
 
-    def dynamic_feat_size(self, img_size: tuple[int, int]) -> tuple[int, int]:
+    @torch.jit.ignore
+    def dynamic_feat_size(self, img_size: tuple[int, ...]) -> tuple[int, ...]:
         """The grid of patches that an image of this size gives."""
-        return _count(img_size[0], self.patch_size[0], self.pad), _count(img_size[1], self.patch_size[1], self.pad)
+        return tuple(_count(side, patch, self.pad) for side, patch in zip(img_size, self.patch_size, strict=True))
 
     def set_input_size(self, img_size: Size | None = None, patch_size: Size | None = None) -> None:
-        if img_size is not None:
-            self.img_size = as_size("img_size", img_size)
-        if patch_size is not None and (size := as_size("patch_size", patch_size)) != self.patch_size:
+        new_img_size = self.img_size if img_size is None else as_size("img_size", img_size, self.num_axes)
+        if patch_size is not None and (size := as_size("patch_size", patch_size, self.num_axes)) != self.patch_size:
             weight = self.proj.weight
-            self.proj.weight = nn.Parameter(resample_patch_embed(weight.detach(), list(size)), weight.requires_grad)
+            self.proj.weight = nn.Parameter(resample_kernel(weight.detach(), size), weight.requires_grad)
             self.patch_size = self.proj.kernel_size = self.proj.stride = size
+        self.img_size: tuple[int, ...] = new_img_size
         self.grid_size = self.dynamic_feat_size(self.img_size)
-        self.num_patches = self.grid_size[0] * self.grid_size[1]
+        self.num_patches = math.prod(self.grid_size)
+
+
+def resample_kernel(weight: Tensor, patch_size: tuple[int, ...]) -> Tensor:
+    """The stem's kernel for patches of another height and width."""
+    if weight.shape[2:-2] != patch_size[:-2]:
+        raise ValueError(f"A patch of {tuple(weight.shape[2:])} can change only its height and width, not its depth.")
+    planes = resample_patch_embed(weight.flatten(1, -3), list(patch_size[-2:]))
+    return planes.reshape(*weight.shape[:2], *patch_size)
+
+
+def checked_sizes(image_sizes: Tensor | None, x: Tensor, patch_size: list[int], pad: bool) -> Tensor | None:
+    """`image_sizes`, which may also be a list of tuples, as a tensor on the device of the padded batch `x`."""
+    if image_sizes is None:
+        return None
+    sizes = image_sizes if torch.jit.is_scripting() else torch.as_tensor(image_sizes)
+    if torch.jit.is_tracing():
+        return sizes.to(x.device, torch.long)
+    if sizes.is_floating_point() or sizes.dtype == torch.bool or list(sizes.shape) != [x.shape[0], x.ndim - 2]:
+        raise ValueError(
+            f"image_sizes must be whole numbers of pixels with the shape ({x.shape[0]}, {x.ndim - 2}), "
+            f"one row for each image of the batch {list(x.shape)}. These have the shape {list(sizes.shape)}."
+        )
+    sizes, sides = sizes.long(), list(x.shape[2:])
+    least = [1 if pad else patch for patch in patch_size]
+    fits = torch.stack([(sizes[:, i] >= least[i]) & (sizes[:, i] <= sides[i]) for i in range(len(sides))]).all()
+    if not is_readable(fits):
+        torch._assert_async(fits, "image_sizes do not fit the batch.")  # checked on the device, so no one waits
+    elif not bool(fits):
+        raise ValueError(f"image_sizes must lie between {least} and the batch's {sides}, height before width.")
+    return sizes.to(x.device)
+
+
+def patch_counts(sizes: Tensor | None, patch_size: list[int], pad: bool) -> Tensor | None:
+    """Each image's grid of patches, (batch, axes)."""
+    if sizes is None:
+        return None
+    return torch.stack([(sizes[:, i] + (patch - 1 if pad else 0)) // patch for i, patch in enumerate(patch_size)], 1)
 
 
 def _count(side: int, patch: int, pad: bool) -> int:
@@ -52,17 +93,22 @@ def _count(side: int, patch: int, pad: bool) -> int:
 
 
 @torch.fx.wrap
-def _whole_patches(x: Tensor, channels: int, patch_size: tuple[int, int], pad: bool) -> Tensor:
-    if x.ndim != 4:
-        raise ValueError(f"Expected images of shape (batch, channels, height, width), not {list(x.shape)}.")
+def _whole_patches(x: Tensor, channels: int, patch_size: list[int], pad: bool) -> Tensor:
+    shape = "(batch, channels, height, width)" if len(patch_size) == 2 else "(batch, channels, depth, height, width)"
+    if x.ndim != 2 + len(patch_size):
+        raise ValueError(f"Expected images of shape {shape}, not {list(x.shape)}.")
     if not torch.jit.is_tracing() and x.shape[1] != channels:
         raise ValueError(
-            f"The model takes {channels} channels in (batch, channels, height, width), but the "
+            f"The model takes {channels} channels in {shape}, but the "
             f"input is {list(x.shape)}. Convert the images, or create the model with another in_chans."
         )
-    tall, wide = patch_size
-    bottom, right = _count(x.shape[2], tall, pad) * tall - x.shape[2], _count(x.shape[3], wide, pad) * wide - x.shape[3]
-    if is_dynamic(list(x.shape[2:])):
+    sides = list(x.shape[2:])
+    padding: list[int] = []  # a negative amount crops
+    for axis, patch in enumerate(patch_size):
+        padding = [0, _count(sides[axis], patch, pad) * patch - sides[axis]] + padding
+    if is_dynamic(sides):
         # Unless its input has channels last, Inductor compiles a convolution's backward pass anew for other sizes.
-        return F.pad(x, (0, right, 0, bottom)).contiguous(memory_format=torch.channels_last)
-    return F.pad(x, (0, right, 0, bottom)) if bottom != 0 or right != 0 else x  # a negative amount crops
+        if len(sides) == 2:
+            return F.pad(x, padding).contiguous(memory_format=torch.channels_last)
+        return F.pad(x, padding).contiguous(memory_format=torch.channels_last_3d)
+    return F.pad(x, padding) if sum(padding) != 0 else x

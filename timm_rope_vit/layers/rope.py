@@ -1,76 +1,82 @@
-"""Rotary position encodings. Each maps places on a grid to angles; `Attention` does the rotating."""
+"""Rotary position encodings. Each maps coordinates to angles; `Attention` does the rotating."""
 
+import itertools
 import math
 import warnings
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..ops.grid import grid_coords
-from ..own_format import fit_rope, size_buffer
-from .checks import Device, Size, as_size, check_choice
+from ..ops.grid import grid_coords, own_side
+from ..own_format import fit_freqs
+from .checks import Device, Size, as_size, axes_of, check_choice
+from .coordinates import CoordinateEncoding, at_least_float32, check_rule
 
 
-class _Rope(nn.Module):
-    """A token's angles are its coordinates times `freqs`, (2, heads or 1, head_dim / 2), x first."""
+class _Rope(CoordinateEncoding):
+    """A token's angles are its coordinates times `freqs`, (axes, heads or 1, head_dim / 2), last axis first."""
 
     freqs: Tensor
-    train_grid: Tensor | None
 
-    def __init__(self, head_dim: int, theta: float, axes: str, coords: str, grid: Size | None, device: Device) -> None:
-        super().__init__()
-        if head_dim < 4 or head_dim % 4:
-            raise ValueError(f"2D RoPE needs a head width that is a multiple of 4, not {head_dim}. Change num_heads.")
+    def __init__(
+        self,
+        head_dim: int,
+        theta: float,
+        axes: str,
+        coords: str,
+        grid: Size | None,
+        device: Device,
+        num_axes: int | None,
+    ) -> None:
+        num_axes = axes_of(grid) if num_axes is None else num_axes
+        # Centered coordinates have no use for a training grid. Its absence keeps their checkpoints,
+        # which compute another function, from loading under the other two rules.
+        super().__init__(
+            coords, None if grid is None or coords == "centered" else as_size("grid", grid, num_axes), device
+        )
         if not 0 < theta < math.inf:
             raise ValueError(f"rope_theta must be a positive number, not {theta}.")
         check_choice("rope_axes", axes, ("xy", "yx"))
-        check_choice("rope_coords", coords, ("index", "rescaled", "centered"))
-        if coords == "rescaled" and grid is None:
-            raise ValueError("Rescaled coordinates map onto the training grid; pass it as grid=(height, width).")
-        self.head_dim, self.theta, self.axes, self.coords = head_dim, float(theta), axes, coords
-        # Centered coordinates have no use for a training grid. Its absence keeps their checkpoints,
-        # which compute another function, from loading under the other two rules.
-        self.initial_grid = None if grid is None or coords == "centered" else as_size("grid", grid)
-        self.register_buffer("train_grid", size_buffer(self.initial_grid, device) if self.initial_grid else None)
-        self.register_load_state_dict_pre_hook(fit_rope)
+        _pairs_per_axis(head_dim, num_axes)
+        self.head_dim, self.theta, self.axes, self.num_axes = head_dim, float(theta), axes, num_axes
+        self.register_load_state_dict_pre_hook(fit_freqs)
         if type(self).forward is _Rope.forward:  # a subclass's own is written for a grid alone
             self.takes_coords = True
 
-    def forward(self, grid: list[int], coords: Tensor | None = None) -> Tensor:
-        """Angles, (..., heads or 1, head_dim / 2), of the places `coords`, (..., axes), or of the row-major grid."""
-        return _angles(self.freqs, grid, coords, self.coords, self.train_grid)
+    def forward(
+        self, grid: list[int], coords: Tensor | None = None, extents: Tensor | None = None, num_prefix: int = 0
+    ) -> Tensor:
+        """Angles, (..., heads or 1, head_dim / 2), of the places `coords`, (..., axes), or of the row-major grid.
+
+        The other arguments are those of a `Layout`.
+        """
+        return _angles(self.freqs, grid, coords, extents, num_prefix, self.coords, self.train_grid)
 
     def reset_parameters(self) -> None:
+        super().reset_parameters()
         self.freqs.detach().copy_(self.initial_freqs())
-        if self.initial_grid is not None:
-            self.train_grid = size_buffer(self.initial_grid, self.freqs.device)
 
     def initial_freqs(self) -> Tensor:
-        return axial_frequencies(self.head_dim, self.theta, self.axes)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def keep_precision(tensor: Tensor) -> Tensor:  # 16-bit frequencies are off by radians across a large grid
-            moved = fn(tensor)
-            return tensor.to(moved.device, torch.float32) if moved.element_size() < 4 else moved
-
-        return super()._apply(keep_precision, recurse)
+        return axial_frequencies(self.head_dim, self.theta, self.axes, self.num_axes)
 
     def extra_repr(self) -> str:
         return f"head_dim={self.head_dim}, theta={self.theta}, axes={self.axes}, coords={self.coords}"
 
 
 class AxialRope(_Rope):
-    """Fixed frequencies: half of the channel pairs turn with the column, half with the row.
+    """Fixed frequencies: each channel pair turns with one axis.
+
+    Two axes take half of the pairs each. Of three, columns and rows each take the whole number nearest to a
+    third, and depth takes the rest: 5, 5 and 6 pairs at a head width of 32, and 11, 11 and 10 at 64.
 
     Args:
-        head_dim: Channels per head, a multiple of 4.
+        head_dim: Channels per head: an even number, and for two axes a multiple of 4.
         theta: Base of the frequencies.
-        axes: `"xy"` gives the first half of the pairs to columns, `"yx"` to rows.
+        axes: `"xy"` gives the first pairs to columns, `"yx"` to rows.
         coords: `"index"` counts 0, 1, 2, ...; `"rescaled"` maps any grid onto the extent of the
             training grid; `"centered"` spreads each side over (-2 pi, 2 pi), as DINOv3 does.
         grid: The training grid, which is saved with the weights. `"rescaled"` needs it.
+        num_axes: One, two or three. By default it is the number of sides in `grid`, or else two.
     """
 
     def __init__(
@@ -82,16 +88,18 @@ class AxialRope(_Rope):
         grid: Size | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        num_axes: int | None = None,
     ) -> None:
-        super().__init__(head_dim, theta, axes, coords, grid, device)
-        self.register_buffer("freqs", _empty_freqs(1, head_dim, device, dtype))
+        super().__init__(head_dim, theta, axes, coords, grid, device, num_axes)
+        shape = (self.num_axes, 1, head_dim // 2)
+        self.register_buffer("freqs", torch.empty(shape, device=device, dtype=at_least_float32(dtype)))
         self.reset_parameters()
 
 
 class MixedRope(_Rope):
     """Learned frequencies: every pair of every head turns along its own direction.
 
-    They start as the axial pattern, turned by one random angle per head. Keep `freqs` out of weight
+    They start as the axial pattern, turned at random for each head. Keep `freqs` out of weight
     decay. The other arguments are those of `AxialRope`.
     """
 
@@ -105,34 +113,61 @@ class MixedRope(_Rope):
         grid: Size | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        num_axes: int | None = None,
     ) -> None:
-        super().__init__(head_dim, theta, axes, coords, grid, device)
+        super().__init__(head_dim, theta, axes, coords, grid, device, num_axes)
         self.num_heads = num_heads
-        self.freqs = nn.Parameter(_empty_freqs(num_heads, head_dim, device, dtype))
+        shape = (self.num_axes, num_heads, head_dim // 2)
+        self.freqs = nn.Parameter(torch.empty(shape, device=device, dtype=at_least_float32(dtype)))
         self.reset_parameters()
 
     def initial_freqs(self) -> Tensor:
-        along_x, along_y = super().initial_freqs()
-        turn = 2 * math.pi * torch.rand(self.num_heads, 1, device="cpu")
-        return torch.stack((along_x * turn.cos() - along_y * turn.sin(), along_x * turn.sin() + along_y * turn.cos()))
+        along = list(super().initial_freqs())
+        for i, j in itertools.combinations(range(self.num_axes), 2):  # one turn in each plane
+            turn = 2 * math.pi * torch.rand(self.num_heads, 1, device="cpu")
+            cos, sin = turn.cos(), turn.sin()
+            along[i], along[j] = along[i] * cos - along[j] * sin, along[i] * sin + along[j] * cos
+        return torch.stack(along).expand(-1, self.num_heads, -1)
 
 
 @torch.fx.wrap
-def _angles(freqs: Tensor, grid: list[int], coords: Tensor | None, rule: str, train_grid: Tensor | None) -> Tensor:
+def _angles(
+    freqs: Tensor,
+    grid: list[int],
+    coords: Tensor | None,
+    extents: Tensor | None,
+    num_prefix: int,
+    rule: str,
+    train_grid: Tensor | None,
+) -> Tensor:
+    check_rule(rule, grid)
     if freqs.element_size() < 4:
         _warn_of_rounding()
         freqs = freqs.float()
-    places = (grid_coords(grid, freqs.device) if coords is None else coords).to(freqs.dtype)
+    places = grid_coords(grid, freqs.device) if coords is None else coords
+    if not torch.jit.is_tracing() and places.shape[-1] != freqs.shape[0]:
+        raise ValueError(
+            f"This RoPE has {freqs.shape[0]} axes, but the tokens have {places.shape[-1]}. "
+            f"Build it with num_axes={places.shape[-1]}."
+        )
+    # Integers are cast by the product itself, which saves an operation.
+    places = places.to(freqs.dtype) if places.is_floating_point() or rule != "index" else places
     angles = places  # replaced on the first turn
-    for i, along in enumerate(freqs.unbind(0)):
-        axis = len(grid) - 1 - i
-        at = places[..., axis, None, None]
-        if rule == "centered":
-            at = 2 * math.pi * (2 * (at + 0.5) / grid[axis] - 1)
-        elif rule == "rescaled" and train_grid is not None:
-            at = at * train_grid[axis].round() / grid[axis]
+    along_axes = freqs.unbind(0)
+    for i, along in enumerate(along_axes):
+        axis = len(along_axes) - 1 - i
+        at = places[..., axis, None]
+        if rule != "index":
+            side = own_side(grid, extents, axis, at.device)
+            side = side if at.ndim == 3 else side.flatten()
+            if rule == "centered":
+                at = 2 * math.pi * (2 * (at + 0.5) / side - 1)
+            elif train_grid is not None:
+                at = at * train_grid[axis].round() / side
         # Broadcast products, because autocast would run a matrix product in 16 bits.
-        angles = at * along if i == 0 else torch.addcmul(angles, at, along)
+        angles = at[..., None] * along if i == 0 else torch.addcmul(angles, at[..., None], along)
+    if rule == "centered" and num_prefix > 0:  # under the other rules the origin, where they lie, does not turn
+        return angles * (torch.arange(angles.shape[1], device=angles.device) >= num_prefix)[:, None, None]
     return angles
 
 
@@ -142,13 +177,22 @@ def _warn_of_rounding() -> None:
     warnings.warn(cause + "Under FSDP, first call fully_shard on each attn.rope, with no mp_policy.", stacklevel=2)
 
 
-def axial_frequencies(head_dim: int, theta: float, axes: str) -> Tensor:
-    """(2, 1, head_dim / 2) float32 frequencies on the CPU: theta^(-4 t / head_dim) along each axis in turn."""
-    ladder = theta ** (-4 * torch.arange(head_dim // 4, dtype=torch.float64, device="cpu") / head_dim)
-    freqs = torch.block_diag(ladder, ladder).float()[:, None]
-    return freqs if axes == "xy" else freqs.flip(0)
+def axial_frequencies(head_dim: int, theta: float, axes: str, num_axes: int = 2) -> Tensor:
+    """(num_axes, 1, head_dim / 2) float32 frequencies on the CPU. An axis with n pairs gets theta^(-t / n)."""
+    counts = _pairs_per_axis(head_dim, num_axes)
+    ladders = [theta ** (-torch.arange(n, dtype=torch.float64, device="cpu") / n) for n in counts]
+    freqs = torch.block_diag(*ladders).float()[:, None]
+    return freqs if axes == "xy" else torch.cat((freqs[:2].flip(0), freqs[2:]))
 
 
-def _empty_freqs(heads: int, head_dim: int, device: Device, dtype: torch.dtype | None) -> Tensor:
-    wide = torch.promote_types(dtype or torch.get_default_dtype(), torch.float32)
-    return torch.empty(2, heads, head_dim // 2, device=device, dtype=wide)
+def _pairs_per_axis(head_dim: int, num_axes: int) -> list[int]:
+    if num_axes not in (1, 2, 3):
+        raise ValueError(f"RoPE serves one, two or three axes, not {num_axes}.")
+    multiple = 4 if num_axes == 2 else 2
+    if head_dim < 2 * num_axes or head_dim % multiple:
+        raise ValueError(
+            f"{num_axes}D RoPE needs a head width that is a multiple of {multiple} and at least {2 * num_axes}, "
+            f"not {head_dim}. Change num_heads."
+        )
+    share = round(head_dim / 2 / num_axes)
+    return [share] * (num_axes - 1) + [head_dim // 2 - share * (num_axes - 1)]

@@ -8,16 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._timm_private import checkpoint
+from ..ops.grid import volume, zero_outside
 from ..ops.modes import is_dynamic
 from ..ops.windows import window_layouts
 from ..own_format import fit_window, size_buffer
 from .attention import Attention
 
 torch.fx.wrap(window_layouts)
+torch.fx.wrap(zero_outside)
 
 
 class PatchMerging(nn.Module):
-    """Halve a (batch, height, width, dim) map and double its channels. Zeros complete an odd side."""
+    """Halve the height and width of (..., height, width, dim), and double dim. Zeros complete an odd side."""
 
     def __init__(self, dim: int, norm_layer: Callable[..., nn.Module], post_norm: bool, **dd: Any) -> None:
         super().__init__()
@@ -32,16 +34,24 @@ class PatchMerging(nn.Module):
 
 @torch.fx.wrap
 def _stack_neighbours(x: Tensor) -> Tensor:
-    batch, height, width, dim = x.shape
+    leading, (height, width, dim) = list(x.shape[:-3]), x.shape[-3:]
     rows, columns = (height + 1) // 2, (width + 1) // 2
     if is_dynamic([height, width]) or height % 2 == 1 or width % 2 == 1:
         x = F.pad(x, (0, 0, 0, 2 * columns - width, 0, 2 * rows - height))
     # b (h dy) (w dx) c -> b h w (dx dy c)
-    return x.reshape(batch, rows, 2, columns, 2, dim).permute(0, 1, 3, 4, 2, 5).flatten(3)
+    x = x.reshape(volume(leading), rows, 2, columns, 2, dim).permute(0, 1, 3, 4, 2, 5)
+    return x.reshape(leading + [rows, columns, 4 * dim])
+
+
+def merged_extents(extents: Tensor | None, merges: int) -> Tensor | None:
+    """Each image's own map after some merges."""
+    if extents is None:
+        return None
+    return torch.cat((extents[:, :-2], (extents[:, -2:] + ((1 << merges) - 1)) // (1 << merges)), dim=1)
 
 
 class Stage(nn.Module):
-    def __init__(self, downsample: nn.Module, blocks: Sequence[Any], window: tuple[int, int]) -> None:
+    def __init__(self, downsample: nn.Module, blocks: Sequence[Any], window: tuple[int, ...]) -> None:
         super().__init__()
         self.downsample = downsample
         self.blocks = nn.ModuleList(blocks)
@@ -51,17 +61,18 @@ class Stage(nn.Module):
         self.grad_checkpointing = False
         self.register_load_state_dict_pre_hook(fit_window)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, extents: Tensor | None = None) -> Tensor:
+        """In a batch of mixed sizes, padding comes and goes as zeros, and `extents` are each image's own result."""
         x = self.downsample(x)
-        layouts = window_layouts(x, list(self.window_size), self.has_bias, self.is_cosine)
+        layouts = window_layouts(x, list(self.window_size), self.has_bias, self.is_cosine, extents)
         for i, block in enumerate(self.blocks):
             if self.grad_checkpointing and not torch.jit.is_scripting():
                 x = checkpoint(block, x, layouts[i % 2])
             else:
                 x = block(x, layouts[i % 2])
-        return x
+        return zero_outside(x, extents, -1)
 
-    def set_window_size(self, window: tuple[int, int]) -> None:
+    def set_window_size(self, window: tuple[int, ...]) -> None:
         self.window_size = window
         self.record_window()
         for module in self.modules():

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..layers.checks import Size, check_choice
+from ..layers.checks import Size, axes_of, check_choice
 
 WindowSize = Size | Sequence[Size]
 
@@ -19,7 +19,7 @@ class Arguments:
     """What both backbones take."""
 
     img_size: Size = 224  # sizes the learned tables and sets the training grid; it constrains no input
-    patch_size: Size = 16
+    patch_size: Size = 16  # three numbers make a model for (batch, channels, depth, height, width)
     in_chans: int = 3
     num_classes: int = 1000
     global_pool: str = "token"
@@ -30,7 +30,7 @@ class Arguments:
     rope_theta: float = 100.0
     rope_axes: str = "xy"  # the first axis takes the first half of the channel pairs
     rope_coords: str = "index"  # or "rescaled" or "centered"; see `AxialRope`
-    rel_bias: str = "none"  # "table", "mlp", "decomposed" or a registered name
+    rel_bias: str = "none"  # "table", "mlp", "decomposed", "alibi" or a registered name
     rel_bias_dim: int = 128  # the width of "mlp"
     rel_bias_mode: str = "cr"  # or "swin"; see `MlpBias`
     abs_pos: bool = False  # add a learned absolute embedding to the patches
@@ -89,6 +89,8 @@ class VitArguments(Arguments):
             raise ValueError(
                 'A neck and window_mode="padded" take no prefix tokens. Pass class_token=False, reg_tokens=0.'
             )
+        if (self.neck_chans or self.pyramid) and axes_of(self.patch_size) == 3:
+            raise ValueError("A neck and a pyramid serve two axes. Pass neck_chans=0, pyramid=False.")
         if not all(-self.depth <= index < self.depth for index in self.global_attn_indexes):
             raise ValueError(
                 f"global_attn_indexes={self.global_attn_indexes} must name blocks below depth={self.depth}."
@@ -101,7 +103,7 @@ class VitArguments(Arguments):
 class SwinArguments(Arguments):
     depths: Sequence[int] = (2, 2, 6, 2)
     num_heads: Sequence[int] = (3, 6, 12, 24)
-    window_size: WindowSize = 7  # one number or (height, width) for all stages, or a list with one for each
+    window_size: WindowSize = 7  # one number or a side per axis for all stages, or a list with one for each
     pretrained_window_sizes: Sequence[Size] | None = None  # per stage, the window that "mlp" counts in; 0 is its own
     rel_bias_dim: int = 512
     rel_bias_mode: str = "swin"

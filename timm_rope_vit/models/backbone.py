@@ -9,17 +9,19 @@ import torch
 from timm.layers import LayerNorm, LayerScale, Mlp, RmsNorm, SwiGLUPacked, get_act_layer, trunc_normal_
 from torch import Tensor, nn
 
-from .._timm_private import update_model_input_size
+from .._timm_private import update_model_args, update_model_input_size
 from ..layers.attention import Attention, head_width
 from ..layers.block import Block
 from ..layers.checks import check_choice
 from ..layers.encodings import EncodingSpec, build_encoding
-from ..layers.patch_embed import PatchEmbed
+from ..layers.patch_embed import PatchEmbed, checked_sizes, patch_counts
+from ..ops.grid import zero_outside
 from ..ops.resample import resample_embedding
 from ..own_format import fit_embedding, size_buffer
 from .arguments import Arguments, Size
 
-torch.fx.wrap(resample_embedding)
+for _function in (checked_sizes, patch_counts, resample_embedding, zero_outside):
+    torch.fx.wrap(_function)
 
 _NORMS = {"layernorm": LayerNorm, "rmsnorm": RmsNorm}
 
@@ -47,13 +49,25 @@ class Backbone(nn.Module):
         self.register_buffer("pos_embed_grid", None)
         self.register_load_state_dict_pre_hook(fit_embedding)
 
-    def _patches(self, x: Tensor) -> Tensor:
-        """Images -> (batch, rows, columns, embed_dim), with the absolute embedding if there is one."""
-        x = self.patch_embed(x)
+    def _patches(self, x: Tensor, image_sizes: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Images -> (batch, *grid, embed_dim) with any absolute embedding, and each image's own grid if they differ."""
+        patch_size, pad = list(self.patch_embed.patch_size), self.patch_embed.pad
+        sizes = checked_sizes(image_sizes, x, patch_size, pad)
+        x, extents = self.patch_embed(zero_outside(x, sizes, 1)), patch_counts(sizes, patch_size, pad)
         if self.pos_embed is not None:
-            stored, grid = list(self.patch_embed.grid_size), [x.shape[1], x.shape[2]]
-            x = x + resample_embedding(self.pos_embed, stored, grid, self.pos_embed_antialias).unflatten(1, grid)
-        return x
+            grid = self._grid(x)
+            x = x + self._embedding(self.pos_embed, grid, extents).unflatten(1, grid)
+        return x, extents
+
+    def _grid(self, x: Tensor) -> list[int]:
+        return [x.shape[1 + axis] for axis in range(self.patch_embed.num_axes)]
+
+    def _embedding(self, stored: Tensor, grid: list[int], extents: Tensor | None) -> Tensor:
+        return resample_embedding(stored, list(self.patch_embed.grid_size), grid, self.pos_embed_antialias, extents)
+
+    def _stride(self) -> int:
+        """Pixels per patch, as `feature_info` counts them."""
+        return max(self.patch_embed.patch_size[-2:])
 
     def init_weights(self, needs_reset: bool = True) -> None:
         """Initialise every parameter and buffer, as after `to_empty`. Modules that are new need no reset."""
@@ -83,7 +97,7 @@ class Backbone(nn.Module):
 
     def _resize_stem(self, img_size: Size | None, patch_size: Size | None) -> None:
         """Resize the stem and record it, so that a saved `config.json` rebuilds this model."""
-        before, stride = self.patch_embed.grid_size, max(self.patch_embed.patch_size)
+        before, stride = self.patch_embed.grid_size, self._stride()
         self.patch_embed.set_input_size(img_size, patch_size)
         grid = self.patch_embed.grid_size
         if self.pos_embed is not None and grid != before:
@@ -91,8 +105,11 @@ class Backbone(nn.Module):
             self.pos_embed = nn.Parameter(resampled.contiguous(), self.pos_embed.requires_grad)
             self._record_sizes()
         for info in self.feature_info:
-            info["reduction"] = info["reduction"] // stride * max(self.patch_embed.patch_size)
-        update_model_input_size(self, self.patch_embed.img_size, patch_size=patch_size)
+            info["reduction"] = info["reduction"] // stride * self._stride()
+        if self.patch_embed.num_axes == 2:
+            update_model_input_size(self, self.patch_embed.img_size, patch_size=patch_size)
+        else:  # timm's own record of a size holds two sides
+            update_model_args(self, img_size=self.patch_embed.img_size, patch_size=self.patch_embed.patch_size)
         if img_size is not None:
             adopt_input_size(self, self.patch_embed.img_size)
 
@@ -116,10 +133,10 @@ def build_block(
     args: Arguments,
     dim: int,
     heads: int,
-    grid: tuple[int, int],
+    grid: tuple[int, ...],
     drop_path: float,
     num_prefix: int = 0,
-    pretrained_grid: tuple[int, int] | None = None,
+    pretrained_grid: tuple[int, ...] | None = None,
 ) -> Block:
     """A block with encodings of its own, whose training grid is `grid`."""
     norm, dd = norm_layer(args), args.dd
@@ -161,9 +178,9 @@ def position_parameter_names(model: nn.Module) -> set[str]:
     return {name for name, _ in model.named_parameters() if owners.intersection(name.split("."))}
 
 
-def adopt_input_size(model: nn.Module, img_size: tuple[int, int]) -> None:
+def adopt_input_size(model: nn.Module, img_size: tuple[int, ...]) -> None:
     """Make timm's data pipeline follow `img_size`, as it does unasked only for fixed-size models."""
     cfg = getattr(model, "pretrained_cfg", None)
-    if cfg is not None and tuple(cfg["input_size"][1:]) != img_size:
-        cfg.update(input_size=(cfg["input_size"][0], *img_size), pool_size=None)
+    if cfg is not None and tuple(cfg["input_size"][1:]) != img_size[-2:]:
+        cfg.update(input_size=(cfg["input_size"][0], *img_size[-2:]), pool_size=None)
         cfg.pop("test_input_size", None)

@@ -12,7 +12,7 @@ from timm.models import PretrainedCfg, build_model_with_cfg, resolve_pretrained_
 from torch import nn
 
 from .._timm_private import update_model_args
-from ..layers.checks import as_size
+from ..layers.checks import as_size, axes_of
 from .backbone import Backbone, adopt_input_size
 from .conventions import Request
 from .features import STRIDES, Features, Pyramid
@@ -44,15 +44,21 @@ def build(
     signature = {key: parameter.default for key, parameter in inspect.signature(backbone).parameters.items()}
     request = Request(name, signature | defaults, kwargs)
     checkpoint_filter: Callable[..., Any] = partial(filter_checkpoint, request=request)
+    arguments = defaults | kwargs
+    axes = 3 if axes_of(arguments.get("patch_size")) == 3 else 2
+    # timm reads an img_size as two sides, so one of three goes around it.
+    unseen = {"img_size": arguments.pop("img_size")} if axes == 3 and "img_size" in arguments else {}
+    constructor: Any = partial(backbone, **unseen)
     with torch.serialization.safe_globals([_SETTINGS_AS_MAPPING]):
         model: nn.Module = build_model_with_cfg(
-            backbone,
+            constructor,
             name,
             pretrained,
             pretrained_filter_fn=checkpoint_filter,
             feature_cfg=feature_cfg,
-            **(defaults | kwargs),
+            **arguments,
         )
+    update_model_args(model, **unseen)
     update_model_args(model, **{key: value for key, value in of_the_tag.items() if key not in kwargs})
     if has_text:
         update_model_args(model, **{TEXT_IS_READ: True})
@@ -60,7 +66,7 @@ def build(
     saved_img_size = kwargs.get("pretrained_model_args", {}).get("img_size")
     overlay = kwargs.get("pretrained_cfg_overlay") or {}
     if kwargs.get("img_size", saved_img_size) != saved_img_size and "input_size" not in overlay:
-        adopt_input_size(model, as_size("img_size", kwargs["img_size"]))
+        adopt_input_size(model, as_size("img_size", kwargs["img_size"], axes))
     return model
 
 

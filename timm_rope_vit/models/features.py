@@ -10,6 +10,8 @@ from timm.models import FeatureInfo
 from torch import Tensor, nn
 
 from .._timm_private import FeatureGetterNet, feature_take_indices
+from ..layers.patch_embed import checked_sizes, patch_counts
+from ..ops.grid import zero_outside
 from ..ops.resample import resample_map
 from .backbone import position_parameter_names
 
@@ -21,6 +23,18 @@ class Features(FeatureGetterNet):
 
     if TYPE_CHECKING:  # TorchScript would read the annotation
         model: Any
+
+    def forward(self, x: Tensor, image_sizes: Tensor | None = None) -> list[Tensor]:
+        maps = self.model.forward_intermediates(
+            x,
+            self.out_indices,
+            norm=self.norm,
+            output_fmt=self.output_fmt,
+            intermediates_only=True,
+            image_sizes=image_sizes,
+        )
+        assert isinstance(maps, list)
+        return maps
 
     @torch.jit.ignore
     def no_weight_decay(self) -> set[str]:
@@ -60,10 +74,17 @@ class Pyramid(Features):
         ]
         self.feature_info = FeatureInfo(info, tuple(chosen))
 
-    def forward(self, x: Tensor) -> list[Tensor]:
-        maps = self.model.forward_intermediates(x, self.out_indices, norm=self.norm, intermediates_only=True)
+    def forward(self, x: Tensor, image_sizes: Tensor | None = None) -> list[Tensor]:
+        if not isinstance(x, Tensor):
+            raise ValueError("A pyramid is made of images. Pad them and pass image_sizes, in place of a NaFlex batch.")
+        maps = self.model.forward_intermediates(
+            x, self.out_indices, norm=self.norm, intermediates_only=True, image_sizes=image_sizes
+        )
         assert isinstance(maps, list)
-        return [level(maps[level.source], self.model.patch_embed.patch_size, x.shape[2:]) for level in self.levels]
+        patch, pad = list(self.model.patch_embed.patch_size), self.model.patch_embed.pad
+        sizes = checked_sizes(image_sizes, x, patch, pad)
+        extents = patch_counts(sizes, patch, pad)
+        return [level(maps[level.source], patch, x.shape[2:], sizes, extents) for level in self.levels]
 
 
 class Level(nn.Module):
@@ -80,12 +101,16 @@ class Level(nn.Module):
         if self.detail is not None:
             nn.init.zeros_(self.detail.weight)
 
-    def forward(self, x: Tensor, patch: tuple[int, int], image: list[int]) -> Tensor:
+    def forward(
+        self, x: Tensor, patch: list[int], image: list[int], sizes: Tensor | None, extents: Tensor | None
+    ) -> Tensor:
+        """In a batch of mixed sizes, `sizes` and `extents` are each image's own, in pixels and in patches."""
         x = self.norm(x.permute(0, 2, 3, 1))
         size = [(side + self.stride - 1) // self.stride for side in image]
         steps = [self.stride / patch[0], self.stride / patch[1]]
-        y = resample_map(x.permute(0, 3, 1, 2), size, steps)
+        y = resample_map(x.permute(0, 3, 1, 2), size, steps, extents)
         if self.detail is not None:
             detail = F.pixel_shuffle(self.detail(x).permute(0, 3, 1, 2), self.zoom)
-            y = y + resample_map(detail, size, [step * self.zoom for step in steps])
-        return y
+            zoomed = None if extents is None else extents * self.zoom
+            y = y + resample_map(detail, size, [step * self.zoom for step in steps], zoomed)
+        return zero_outside(y, patch_counts(sizes, [self.stride, self.stride], True), 1)

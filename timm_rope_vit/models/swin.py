@@ -10,9 +10,14 @@ from torch import Tensor, nn
 from .._timm_private import feature_take_indices, update_model_args
 from ..layers.checks import as_size, as_window
 from ..layers.patch_embed import PatchEmbed
-from ..layers.stage import PatchMerging, Stage
+from ..layers.stage import PatchMerging, Stage, merged_extents
+from ..ops.grid import inside, zero_outside
 from .arguments import Size, SwinArguments, WindowSize
 from .backbone import Backbone, build_block, norm_layer
+from .pooling import fill_with_mean
+
+for _function in (fill_with_mean, merged_extents, zero_outside):
+    torch.fx.wrap(_function)
 
 
 class SwinTransformer(Backbone, arguments=SwinArguments):
@@ -26,7 +31,7 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
         dim, norm, dd = args.embed_dim, norm_layer(args), args.dd
         stem = PatchEmbed(args.img_size, args.patch_size, args.in_chans, dim, norm(dim, **dd), pad=True, **dd)
         super().__init__(args, stem)
-        self.window_sizes = windows_per_stage(args.window_size, len(args.depths))
+        self.window_sizes = windows_per_stage(args.window_size, len(args.depths), stem.num_axes)
         self.num_heads = list(args.num_heads)
         self.output_fmt = "NHWC"
 
@@ -35,24 +40,46 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
         for i, (heads, window, rates) in enumerate(zip(args.num_heads, self.window_sizes, drop_paths, strict=True)):
             dim = self.num_features = args.embed_dim * 2**i
             downsample = PatchMerging(dim // 2, norm, args.post_norm, **dd) if i else nn.Identity()
-            pretrained = as_size("pretrained_window_sizes", counted_in[i]) if counted_in[i] else None
+            pretrained = as_size("pretrained_window_sizes", counted_in[i], stem.num_axes) if counted_in[i] else None
             blocks = [build_block(args, dim, heads, window, rate, pretrained_grid=pretrained) for rate in rates]
             self.layers.append(Stage(downsample, blocks, window))
-            reduction = max(self.patch_embed.patch_size) * 2**i
+            reduction = self._stride() * 2**i
             self.feature_info.append({"module": f"layers.{i}", "num_chs": dim, "reduction": reduction})
         self.norm = norm(dim, **dd) if args.final_norm else nn.Identity()
         self.head = ClassifierHead(dim, args.num_classes, args.global_pool, args.drop_rate, input_fmt="NHWC", **dd)
         self.head_hidden_size = self.head.num_features
         self.init_weights(needs_reset=False)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.forward_head(self.forward_features(x))
+    def forward(self, x: Tensor, image_sizes: Tensor | None = None) -> Tensor:
+        if image_sizes is None:
+            return self.forward_head(self.forward_features(x))
+        x, extents = self._encode(x, image_sizes)
+        return self.forward_head(x, patch_valid=_real_places(x, merged_extents(extents, len(self.layers) - 1)))
 
-    def forward_features(self, x: Tensor) -> Tensor:
-        """Images -> (batch, rows, columns, num_features)."""
-        return self.norm(self.layers(self._patches(x)))
+    def forward_features(self, x: Tensor, image_sizes: Tensor | None = None) -> Tensor:
+        """Images -> (batch, rows, columns, num_features).
 
-    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        `image_sizes`, (batch, axes), are the sizes in pixels of images that were padded at the end of each axis.
+        """
+        return self._encode(x, image_sizes)[0]
+
+    def _encode(self, x: Tensor, image_sizes: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The features, and each image's grid of patches if they differ."""
+        x, extents = self._patches(_checked(x), image_sizes)
+        if extents is None:
+            return self.norm(self.layers(x)), extents
+        for i, stage in enumerate(self.layers):
+            x = stage(x, merged_extents(extents, i))
+        return self._finish(x, extents), extents
+
+    def _finish(self, x: Tensor, extents: Tensor | None) -> Tensor:
+        return zero_outside(self.norm(x), merged_extents(extents, len(self.layers) - 1), -1)
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False, patch_valid: Tensor | None = None) -> Tensor:
+        """`patch_valid`, (batch, rows, columns), is false on the padding, which is then not pooled."""
+        if self.global_pool != "":
+            x = fill_with_mean(x, patch_valid, 0, False)
+            x = x.flatten(1, 2) if self.patch_embed.num_axes == 3 else x  # timm's head pools two axes
         return self.head(x, pre_logits=True) if pre_logits else self.head(x)
 
     def forward_intermediates(
@@ -63,23 +90,24 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
         stop_early: bool = False,
         output_fmt: str = "NCHW",
         intermediates_only: bool = False,
+        image_sizes: Tensor | None = None,
     ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
         """The outputs of chosen stages, as in timm. `norm` applies to the last stage, the only one it fits."""
         if output_fmt not in ("NCHW", "NHWC"):
             raise ValueError(f"output_fmt must be NCHW or NHWC, not {output_fmt}.")
         take, last = feature_take_indices(len(self.layers), indices)
         final = len(self.layers) - 1
-        x = self._patches(x)
+        x, extents = self._patches(_checked(x), image_sizes)
         features: list[Tensor] = []
         for i, stage in enumerate(self.layers):
             if i <= last or not stop_early:
-                x = stage(x)
+                x = stage(x) if extents is None else stage(x, merged_extents(extents, i))
                 if i in take:
-                    y = self.norm(x) if norm and i == final else x
-                    features.append(y.permute(0, 3, 1, 2).contiguous() if output_fmt == "NCHW" else y)
+                    y = self._finish(x, extents) if norm and i == final else x
+                    features.append(y.movedim(-1, 1).contiguous() if output_fmt == "NCHW" else y)
         if intermediates_only:
             return features
-        return self.norm(x) if last == final or not stop_early else x, features
+        return self._finish(x, extents) if last == final or not stop_early else x, features
 
     @torch.jit.ignore
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
@@ -128,12 +156,12 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
         """
         if window_size is not None and window_ratio is not None:
             raise ValueError("Pass window_size or window_ratio, not both.")
-        windows = self.window_sizes if window_size is None else windows_per_stage(window_size, len(self.layers))
+        stages, axes = len(self.layers), self.patch_embed.num_axes
+        windows = self.window_sizes if window_size is None else windows_per_stage(window_size, stages, axes)
         self._resize_stem(img_size, patch_size)
         if window_ratio is not None:
-            windows = windows_per_stage(
-                [max(side // window_ratio, 1) for side in self.patch_embed.grid_size], len(windows)
-            )
+            window = tuple(max(side // window_ratio, 1) for side in self.patch_embed.grid_size)
+            windows = windows_per_stage(window, stages, axes)
         if windows != self.window_sizes:
             self.window_sizes = windows
             update_model_args(self, window_size=windows)
@@ -150,10 +178,23 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
             stage.record_window()
 
 
-def windows_per_stage(window_size: Any, stages: int) -> list[tuple[int, int]]:
-    """As in timm, two numbers are always one (height, width), never two stages."""
-    if not isinstance(window_size, Sequence) or (len(window_size) == 2 and isinstance(window_size[0], int)):
+def windows_per_stage(window_size: Any, stages: int, axes: int = 2) -> list[tuple[int, ...]]:
+    """As in timm, a number for each axis is always one window, never one for each stage."""
+    if not isinstance(window_size, Sequence) or (len(window_size) == axes and isinstance(window_size[0], int)):
         window_size = [window_size] * stages
     if len(window_size) != stages:
         raise ValueError(f"window_size must be one size, or one for each of the {stages} stages, not {window_size}.")
-    return [as_window(window) for window in window_size]
+    return [as_window(window, axes) for window in window_size]
+
+
+@torch.fx.wrap
+def _checked(x: Tensor) -> Tensor:
+    if not torch.jit.is_scripting():
+        if isinstance(x, dict):
+            raise ValueError("Only the ViTs take a NaFlex batch. Give a Swin padded images and their image_sizes.")
+    return x
+
+
+@torch.fx.wrap
+def _real_places(x: Tensor, extents: Tensor | None) -> Tensor | None:
+    return None if extents is None else inside(list(x.shape[1:-1]), extents)

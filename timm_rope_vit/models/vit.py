@@ -11,13 +11,27 @@ from torch import Tensor, nn
 from .._timm_private import checkpoint, feature_take_indices, update_model_args
 from ..layers.checks import as_window, check_choice
 from ..layers.patch_embed import PatchEmbed
-from ..ops.layout import Layout, grid_layout, take_patches, within_reach
+from ..ops.grid import inside, zero_outside
+from ..ops.layout import (
+    Layout,
+    grid_layout,
+    listed_layout,
+    onto_grid,
+    real_patches,
+    take_patches,
+    within_reach,
+    zero_padding,
+)
 from ..ops.windows import in_padded_windows
 from .arguments import Size, VitArguments
 from .backbone import Backbone, build_block, norm_layer
+from .naflex import read_naflex
+from .pooling import fill_with_mean, pooling_mask
 
 for _function in (grid_layout, in_padded_windows, patch_dropout_forward, take_patches, within_reach):
     torch.fx.wrap(_function)
+for _masking in (fill_with_mean, pooling_mask, real_patches, zero_outside, zero_padding):
+    torch.fx.wrap(_masking)
 
 
 class PatchDropout(PatchDropoutWithIndices):
@@ -28,7 +42,12 @@ class PatchDropout(PatchDropoutWithIndices):
 
 
 class VisionTransformer(Backbone, arguments=VitArguments):
-    """ViT with RoPE, a relative bias and an absolute embedding, in any combination."""
+    """ViT with RoPE, a relative bias and an absolute embedding, in any combination.
+
+    Its input is a batch of images, or a dict from timm's NaFlex loader.
+    """
+
+    __jit_unused_properties__ = ["embeds"]  # noqa: RUF012
 
     def __init__(self, **kwargs: Any) -> None:
         args = VitArguments(**kwargs)
@@ -43,7 +62,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         self.pool_include_prefix = args.pool_include_prefix
         self.grad_checkpointing = False
         self.head_hidden_size = self._pooled_width(args.global_pool)
-        self.window_size = as_window(args.window_size) if args.window_size else None
+        self.window_size = as_window(args.window_size, self.patch_embed.num_axes) if args.window_size else None
         self.pads_windows = args.window_mode == "padded"
         self.is_windowed = args.windowed_blocks()
 
@@ -58,12 +77,12 @@ class VisionTransformer(Backbone, arguments=VitArguments):
             build_block(args, dim, args.num_heads, self._grid_of(i), rate, self.num_prefix_tokens)
             for i, rate in enumerate(drop_paths)
         )
-        stride = max(self.patch_embed.patch_size)
+        stride = self._stride()
         self.feature_info = [{"module": f"blocks.{i}", "num_chs": dim, "reduction": stride} for i in range(args.depth)]
 
         norm_after_pool = args.global_pool in ("avg", "avgmax", "max") if args.fc_norm is None else args.fc_norm
         self.norm = norm(dim, **dd) if args.final_norm and not norm_after_pool else nn.Identity()
-        self.neck = _neck(dim, args.neck_chans, **dd) if args.neck_chans else None
+        self.neck: Any = _neck(dim, args.neck_chans, **dd) if args.neck_chans else None
         self.attn_pool = None
         if args.global_pool == "map":
             act = get_act_layer(args.act_layer)
@@ -80,25 +99,46 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         self.head = nn.Linear(self.head_hidden_size, args.num_classes, **dd) if args.num_classes > 0 else nn.Identity()
         self.init_weights(needs_reset=False)
 
-    def forward(self, x: Tensor, attn_mask: Tensor | None = None) -> Tensor:
-        return self.forward_head(self.forward_features(x, attn_mask=attn_mask))
+    def forward(self, x: Tensor, attn_mask: Tensor | None = None, image_sizes: Tensor | None = None) -> Tensor:
+        if image_sizes is None and isinstance(x, Tensor):
+            return self.forward_head(self.forward_features(x, attn_mask=attn_mask))
+        x, layout, _ = self._encode(x, image_sizes, None, attn_mask, True, [], len(self.blocks))
+        patch_valid = real_patches(layout) if self.neck is None else _real_places(layout)
+        return self.forward_head(self._finish(x, layout), patch_valid=patch_valid)
 
     def forward_features(
-        self, x: Tensor, keep_indices: Tensor | None = None, attn_mask: Tensor | None = None
+        self,
+        x: Tensor,
+        keep_indices: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        image_sizes: Tensor | None = None,
     ) -> Tensor:
         """(batch, channels, height, width) -> (batch, prefix tokens + patches, embed_dim), or a neck's map.
 
-        The other two arguments are those of `Attention`. `keep_indices` replaces patch dropout.
+        `keep_indices` and `attn_mask` are those of `Attention`, and the first replaces patch dropout.
+        `image_sizes`, (batch, axes), are the sizes in pixels of images that were padded at the end of each axis.
         """
-        x, layout, _ = self._encode(x, keep_indices, attn_mask, True, [], len(self.blocks))
+        x, layout, _ = self._encode(x, image_sizes, keep_indices, attn_mask, True, [], len(self.blocks))
         return self._finish(x, layout)
 
     def _encode(
-        self, x: Tensor, keep: Tensor | None, mask: Tensor | None, may_drop: bool, take: list[int], depth: int
+        self,
+        x: Tensor,
+        image_sizes: Tensor | None,
+        keep: Tensor | None,
+        mask: Tensor | None,
+        may_drop: bool,
+        take: list[int],
+        depth: int,
     ) -> tuple[Tensor, Layout, list[Tensor]]:
         """Images -> the output of the first `depth` blocks, its layout, and the output of each block in `take`."""
-        x, layout = self._embed(x, keep, mask, may_drop)
-        windowed = self._in_windows(layout)
+        x, layout = self._embed(x, image_sizes, keep, mask, may_drop)
+        if self.reg_token is not None:
+            x = torch.cat((self.reg_token.expand(x.shape[0], -1, -1), x), dim=1)
+        if self.cls_token is not None:
+            x = torch.cat((self.cls_token.expand(x.shape[0], -1, -1), x), dim=1)
+        x = self.norm_pre(self.pos_drop(x))
+        windowed = self._in_windows(layout, x)
         taken: list[Tensor] = []
         for i, block in enumerate(self.blocks):
             if i < depth:
@@ -111,35 +151,66 @@ class VisionTransformer(Backbone, arguments=VitArguments):
                     taken.append(x)
         return x, layout, taken
 
-    def _embed(self, x: Tensor, keep: Tensor | None, mask: Tensor | None, may_drop: bool) -> tuple[Tensor, Layout]:
-        """The first block's input, and where its tokens are."""
-        x = self._patches(x)
-        grid, x = [x.shape[1], x.shape[2]], x.flatten(1, 2)
+    def _embed(
+        self, x: Tensor, image_sizes: Tensor | None, keep: Tensor | None, mask: Tensor | None, may_drop: bool
+    ) -> tuple[Tensor, Layout]:
+        """The patches' tokens, and where they are."""
+        if not torch.jit.is_scripting():
+            if isinstance(x, dict):
+                if image_sizes is not None:
+                    raise ValueError("A NaFlex batch holds its images' sizes. Leave out image_sizes.")
+                return self._embed_listed(x, keep, mask, may_drop)
+        x, extents = self._patches(x, image_sizes)
+        grid, x = self._grid(x), x.flatten(1, self.patch_embed.num_axes)
+        keep = self._kept(x, keep, may_drop)
+        layout = grid_layout(x, grid, self.num_prefix_tokens, mask, keep, self.has_bias, extents)
+        return take_patches(x, layout), layout
+
+    def _embed_listed(
+        self, batch: dict[str, Any], keep: Tensor | None, mask: Tensor | None, may_drop: bool
+    ) -> tuple[Tensor, Layout]:
+        column, coords, real = read_naflex(batch, self.patch_embed.patch_size, self.patch_embed.proj.in_channels)
+        x = self.patch_embed(column).flatten(1, -2)
+        keep = self._kept(x, keep, may_drop)
+        layout = listed_layout(x, coords, real, self.num_prefix_tokens, mask, keep, self.has_bias)
+        x = x if keep is None else x.take_along_dim(keep.long()[:, :, None], dim=1)
+        if self.pos_embed is not None:
+            x = x + take_patches(self._embedding(self.pos_embed, layout.grid, layout.extents), layout)
+        return x, layout
+
+    def _kept(self, x: Tensor, keep: Tensor | None, may_drop: bool) -> Tensor | None:
         if self.patch_drop is not None:
             if may_drop and keep is None:
                 keep = self.patch_drop(x)[1]
-        layout = grid_layout(x, grid, self.num_prefix_tokens, mask, keep, self.has_bias)
-        x = take_patches(x, layout)
-        if self.reg_token is not None:
-            x = torch.cat((self.reg_token.expand(x.shape[0], -1, -1), x), dim=1)
-        if self.cls_token is not None:
-            x = torch.cat((self.cls_token.expand(x.shape[0], -1, -1), x), dim=1)
-        return self.norm_pre(self.pos_drop(x)), layout
+        return keep if self.neck is None else _refused_by_a_neck(keep)
 
-    def _in_windows(self, layout: Layout) -> Layout:
+    def _in_windows(self, layout: Layout, x: Tensor) -> Layout:
         if self.window_size is None:
             return layout
-        window = list(self.window_size)
-        return in_padded_windows(layout, window, self.has_bias) if self.pads_windows else within_reach(layout, window)
+        if self.pads_windows:
+            return in_padded_windows(layout, list(self.window_size), self.has_bias, x)
+        return within_reach(layout, list(self.window_size), x)
 
     def _finish(self, x: Tensor, layout: Layout) -> Tensor:
-        return self.norm(x) if self.neck is None else self.neck(_as_map(self.norm(x), layout))
+        if self.neck is None:
+            return zero_padding(self.norm(x), layout)
+        x = _as_map(self.norm(x), layout)
+        if layout.extents is None:
+            return self.neck(x)
+        for layer in self.neck:  # a convolution must find zeros around each image
+            x = zero_outside(layer(x), layout.extents, 1)
+        return x
 
-    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+    def forward_head(self, x: Tensor, pre_logits: bool = False, patch_valid: Tensor | None = None) -> Tensor:
+        """`patch_valid`, (batch, patches), is false on the padding, which is then not pooled."""
         if self.neck is not None:
             x = x.flatten(2).transpose(1, 2)
+        if self.global_pool not in ("token", ""):
+            x = fill_with_mean(x, patch_valid, self.num_prefix_tokens, self.pool_include_prefix)
         if self.attn_pool is not None:
-            x = self.attn_pool(x if self.pool_include_prefix else x[:, self.num_prefix_tokens :])
+            num_prefix = self.num_prefix_tokens if self.pool_include_prefix else 0
+            x = x[:, self.num_prefix_tokens - num_prefix :]
+            x = self.attn_pool(x, pooling_mask(x, patch_valid, num_prefix))
         elif self.global_pool == "token_avg":  # as DINOv2's classifiers pool
             x = torch.cat((x[:, 0], global_pool_nlc(x, "avg", self.num_prefix_tokens, self.pool_include_prefix)), dim=1)
         else:
@@ -157,15 +228,17 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         output_fmt: str = "NCHW",
         intermediates_only: bool = False,
         attn_mask: Tensor | None = None,
+        image_sizes: Tensor | None = None,
     ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
         """The outputs of chosen blocks, as in timm. `"NCHW"` maps need every patch, so they skip patch dropout."""
         if output_fmt not in ("NCHW", "NLC"):
             raise ValueError(f"output_fmt must be NCHW or NLC, not {output_fmt}.")
         take, last = feature_take_indices(len(self.blocks), indices)
         depth = last + 1 if stop_early else len(self.blocks)
-        x, layout, taken = self._encode(x, None, attn_mask, output_fmt == "NLC", take, depth)
+        x, layout, taken = self._encode(x, image_sizes, None, attn_mask, output_fmt == "NLC", take, depth)
         if norm:
             taken = [self.norm(y) for y in taken]
+        taken = [zero_padding(y, layout) for y in taken]
 
         features = [y[:, self.num_prefix_tokens :] for y in taken]
         if output_fmt == "NCHW":
@@ -238,7 +311,16 @@ class VisionTransformer(Backbone, arguments=VitArguments):
                 if callable(resize := getattr(module, "set_grid", None)):
                     resize(self._grid_of(i))
 
-    def _grid_of(self, block: int) -> tuple[int, int]:
+    def get_patch_size(self) -> tuple[int, ...]:
+        """For timm's train.py, which cuts the patches of a NaFlex batch."""
+        return self.patch_embed.patch_size
+
+    @property
+    def embeds(self) -> PatchEmbed:
+        """The stem, under the name by which timm's validate.py finds the patch size."""
+        return self.patch_embed
+
+    def _grid_of(self, block: int) -> tuple[int, ...]:
         """The grid that a block's encodings are made for."""
         is_padded = self.pads_windows and self.is_windowed[block]
         return self.window_size if is_padded and self.window_size else self.patch_embed.grid_size
@@ -261,6 +343,17 @@ def _neck(dim: int, channels: int, **dd: Any) -> nn.Module:
 
 @torch.fx.wrap
 def _as_map(patches: Tensor, layout: Layout) -> Tensor:
-    if not layout.is_whole:
+    return onto_grid(patches, layout).transpose(1, 2).unflatten(2, layout.grid)
+
+
+@torch.fx.wrap
+def _real_places(layout: Layout) -> Tensor | None:
+    extents = layout.extents
+    return None if extents is None else inside(layout.grid, extents)
+
+
+@torch.fx.wrap
+def _refused_by_a_neck(keep: Tensor | None) -> Tensor | None:
+    if keep is not None:
         raise ValueError("A neck needs every patch. Leave out keep_indices and patch_drop_rate.")
-    return patches.transpose(1, 2).unflatten(2, layout.grid)
+    return keep

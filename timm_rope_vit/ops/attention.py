@@ -1,6 +1,6 @@
 """Attention with position: the formula, and the same function by the path that `paths.choose` picks.
 
-q, k, v and the result are (sequences, tokens, heads, head_dim).
+`qkv` is (sequences, tokens, 3, heads, head_dim), and the result is (sequences, tokens, heads, head_dim).
 """
 
 from functools import partial
@@ -16,24 +16,26 @@ from .position import Position, dense_bias, for_each_image
 from .rotation import rotate, rotate_pairs
 
 
-def attention_logits(q: Tensor, k: Tensor, position: Position, layout: Layout, scale: float) -> Tensor:
+def attention_logits(qkv: Tensor, position: Position, layout: Layout, scale: float) -> Tensor:
     """The formula, up to the softmax: (sequences, heads, queries, keys)."""
-    q, k = rotate_pairs(q, k, position.angles)
+    q, k, _ = rotate_pairs(qkv, position.angles)
     return kernels.logits(q, k, _bias(q, position, layout), scale)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, position: Position, layout: Layout, scale: float, drop: float) -> Tensor:
+def attend(qkv: Tensor, position: Position, layout: Layout, scale: float, drop: float) -> Tensor:
     """The values, weighted by the softmax of `attention_logits` after dropout at the rate `drop`."""
+    angles = position.angles
     if torch.jit.is_scripting():
-        q, k = rotate_pairs(q, k, position.angles)
+        q, k, v = rotate_pairs(qkv, angles)
         return kernels.sdpa(q, k, v, _bias(q, position, layout), scale, drop)
 
     windows = 0 if layout.windows is None or layout.mask is None else layout.mask.shape[0]
-    path = choose(observe((q, k, v, position.angles), position[1:], _is_grid_bias(position, layout), windows, drop))
-    if position.angles is not None:
-        is_reference = path.rotation == "reference"
-        q, k = rotate_pairs(q, k, position.angles) if is_reference else rotate(q, k, position.angles, path.rotation)
-        v = v.clone() if v.requires_grad else v  # a view would keep the unrotated q and k for the backward pass
+    path = choose(observe(qkv, angles, position[1:], _is_grid_bias(position, layout), windows, drop))
+    if angles is None or path.rotation == "reference":
+        q, k, v = rotate_pairs(qkv, angles)
+        v = v.clone() if angles is not None and v.requires_grad else v  # a view would keep the unrotated q and k
+    else:
+        q, k, v = rotate(qkv, angles, path.rotation)
 
     if path.in_blocks:
         y = attend_in_blocks(q, k, v, position, layout, scale, drop, path.kernel)

@@ -4,9 +4,11 @@ Each class wraps one of `Position`'s terms, for some of the heads. `read` gives 
 (sequences or 1, heads, queries, keys). Wrapped around zeros, `add` collects gradients, and `total` returns them.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,13 +28,14 @@ class TableBias:
     """Laid out so that the bias of a row of queries on all patches is one slice of `runs`."""
 
     def __init__(self, table: Tensor, grid: list[int], num_prefix: int) -> None:
-        self.table, self.grid, self.num_prefix = table.clone(), grid, num_prefix
+        self.table, self.num_prefix = table[0].clone(), num_prefix
+        self.grid = grid if len(grid) > 1 else [*grid, 1]  # the runs of a single row would be the whole bias
         self.runs: Tensor | None = None
 
     def read(self, block: Block) -> Tensor:
         if isinstance(block.queries, Tensor):
             return self.table[:, self._index(block)][None]
-        size = block.queries.stop - block.queries.start, self.num_prefix + self.grid[0] * self.grid[1]
+        size = block.queries.stop - block.queries.start, self.num_prefix + math.prod(self.grid)
         bias = self.table.new_empty(1, len(self.table), *size)
         for part, values in self._parts(bias, block.queries):
             part.copy_(values)
@@ -52,7 +55,7 @@ class TableBias:
         if self.runs is not None:
             flipped = self.runs.new_zeros(len(self.runs), *(2 * side - 1 for side in self.grid))
             for start, run in enumerate(reversed(self.runs.unbind(1))):
-                flipped[:, :, start : start + self.grid[1]] += run
+                flipped[..., start : start + self.grid[-1]] += run
             self.table[:, 3:] += flipped.flatten(1).flip(1)
         return self.table
 
@@ -62,17 +65,20 @@ class TableBias:
 
     def _parts(self, block: Tensor, queries: slice) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of a block, each with the values that it holds."""
-        (height, width), (as_query, as_key, both) = self.grid, self.table[:, :3, None, None].unbind(1)
+        (*outer, width), (as_query, as_key, both) = self.grid, self.table[:, :3, None, None].unbind(1)
         on_prefix, on_patches = block[..., : self.num_prefix], block[..., self.num_prefix :]
         if queries.start < self.num_prefix:
             yield from ((on_prefix, both), (on_patches, as_query))
             return
-        if self.runs is None:  # (heads, query column, key row - query row, key column)
-            flipped = self.table[:, 3:].flip(1).unflatten(1, (2 * height - 1, -1))
-            self.runs = flipped.unfold(2, width, 1).transpose(1, 2).flip(1).contiguous()
+        if self.runs is None:  # (heads, query column, key - query along each outer axis, key column)
+            flipped = self.table[:, 3:].flip(1).unflatten(1, [2 * side - 1 for side in self.grid])
+            self.runs = flipped.unfold(-1, width, 1).movedim(-2, 1).flip(1).contiguous()
         yield on_prefix, as_key
         for row, part in enumerate(on_patches.split(width, dim=2), (queries.start - self.num_prefix) // width):
-            yield part, self.runs[:, :, height - 1 - row : 2 * height - 1 - row].flatten(2)
+            run = self.runs
+            for axis, (side, at) in enumerate(zip(outer, np.unravel_index(row, outer), strict=True)):
+                run = run.narrow(2 + axis, side - 1 - int(at), side)
+            yield part.unflatten(3, self.grid), run
 
 
 class LineBias:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import kernels
 from .block_bias import Block, LineBias, TableBias
+from .crops import image_crops
 from .layout import Layout
 from .modes import without_autocast
 from .position import Position
@@ -25,10 +26,10 @@ _MAX_CPU_BLOCK_BYTES = 8 * 2**20  # beyond this, a block holds only some of the 
 def attend_in_blocks(
     q: Tensor, k: Tensor, v: Tensor, position: Position, layout: Layout, scale: float, drop: float, kernel: str
 ) -> Tensor:
-    terms = [] if position.table is None else [position.table.expand(q.shape[2], -1)]
+    terms = [] if position.table is None else [position.table.expand(-1, q.shape[2], -1)]
     terms += [] if position.lines is None else [position.lines]
     seed = torch.randint(2**62, (), device="cpu") if drop else None  # both passes draw the same, on any device
-    return _forward([q, k, v, *terms], seed, layout.grid, layout.reach, scale, drop, kernel)
+    return _forward([q, k, v, *terms], seed, layout.extents, layout.grid, layout.reach, scale, drop, kernel)
 
 
 def _blocks(q: Tensor, grid: list[int], reach: list[int], holds_logits: bool) -> tuple[list[slice], list[Block]]:
@@ -41,24 +42,20 @@ def _blocks(q: Tensor, grid: list[int], reach: list[int], holds_logits: bool) ->
         for spans in tiles(grid, reach):
             queries, keys = (patches.view(grid)[box].flatten() for box in zip(*spans, strict=True))
             blocks.append(Block(queries, torch.cat((prefix, keys))))
-        logits = math.prod(reach) ** 2 // 4
+        logits = math.prod(reach) ** 2 // 2 ** len(reach)
     else:
-        step = -(-(_BLOCK_QUERIES if q.is_cpu else _BLOCK_QUERIES_ACCELERATOR) // grid[1]) * grid[1]
+        step = -(-(_BLOCK_QUERIES if q.is_cpu else _BLOCK_QUERIES_ACCELERATOR) // grid[-1]) * grid[-1]
         blocks += [Block(slice(start, min(start + step, tokens))) for start in range(num_prefix, tokens, step)]
         logits = step * tokens
     group = max(1, _MAX_CPU_BLOCK_BYTES // (4 * logits + 1)) if q.is_cpu and holds_logits else heads
     return [slice(first, first + group) for first in range(0, heads, group)], blocks
 
 
-def _of_heads(term: Tensor, heads: slice) -> Tensor:
-    return term[heads] if term.ndim == 2 else term[:, heads]
-
-
 def _bias(terms: list[Tensor], heads: slice, q: Tensor, grid: list[int], dtype: torch.dtype) -> Any:
     if not terms:
         return None
-    kind = TableBias if terms[0].ndim == 2 else LineBias
-    return kind(_of_heads(terms[0], heads).to(dtype), grid, q.shape[1] - math.prod(grid))
+    kind = TableBias if terms[0].ndim == 3 else LineBias
+    return kind(terms[0][:, heads].to(dtype), grid, q.shape[1] - math.prod(grid))
 
 
 def _take(x: Tensor, dim: int, tokens: slice | Tensor) -> Tensor:
@@ -73,12 +70,10 @@ def _dropped(weights: Tensor, drop: float, generator: torch.Generator | None) ->
     return (weights * kept).mul_(1 / (1 - drop) if drop < 1 else 0)
 
 
-@torch.library.custom_op("timm_rope_vit::attend_in_blocks", mutates_args=())
-def _forward(
-    inputs: list[Tensor], seed: Tensor | None, grid: list[int], reach: list[int], scale: float, drop: float, kernel: str
+def _output(
+    inputs: list[Tensor], grid: list[int], reach: list[int], scale: float, drop: float, generator: Any, kernel: str
 ) -> Tensor:
     q, k, v, *terms = inputs
-    generator = None if seed is None else torch.Generator(q.device).manual_seed(int(seed))
     y = q.new_empty(q.shape)
     groups, blocks = _blocks(q, grid, reach, holds_logits=bool(terms or drop))
     for heads in groups:
@@ -95,18 +90,10 @@ def _forward(
     return y
 
 
-@torch.library.custom_op("timm_rope_vit::attend_in_blocks_backward", mutates_args=())
-def _gradients(
-    grad: Tensor,
-    inputs: list[Tensor],
-    seed: Tensor | None,
-    grid: list[int],
-    reach: list[int],
-    scale: float,
-    drop: float,
+def _input_gradients(
+    grad: Tensor, inputs: list[Tensor], grid: list[int], reach: list[int], scale: float, drop: float, generator: Any
 ) -> list[Tensor]:
     q, k, v, *terms = inputs
-    generator = None if seed is None else torch.Generator(q.device).manual_seed(int(seed))
     wide = torch.promote_types(q.dtype, torch.float32)  # many blocks add to each total, which 16 bits would lose
     dtype = wide if q.is_cpu else q.dtype  # many CPUs only emulate 16-bit products
     grads = [t.new_zeros(t.shape) for t in inputs]
@@ -132,20 +119,66 @@ def _gradients(
         for target, total in zip(grads, totals, strict=False):
             target[:, :, heads] = total.transpose(1, 2)
         if grad_bias is not None:
-            _of_heads(grads[3], heads).copy_(grad_bias.total())
+            grads[3][:, heads] = grad_bias.total()
     return grads
 
 
+@torch.library.custom_op("timm_rope_vit::attend_in_blocks", mutates_args=())
+def _forward(
+    inputs: list[Tensor],
+    seed: Tensor | None,
+    extents: Tensor | None,
+    grid: list[int],
+    reach: list[int],
+    scale: float,
+    drop: float,
+    kernel: str,
+) -> Tensor:
+    options = reach, scale, drop, _generator(seed, inputs[0].device), kernel
+    if extents is None:
+        return _output(inputs, grid, *options)
+    y = inputs[0].new_zeros(inputs[0].shape)
+    for own, indices in image_crops(inputs, grid, extents):
+        y[indices[0]] = _output([t[index] for t, index in zip(inputs, indices, strict=True)], own, *options)
+    return y
+
+
+@torch.library.custom_op("timm_rope_vit::attend_in_blocks_backward", mutates_args=())
+def _gradients(
+    grad: Tensor,
+    inputs: list[Tensor],
+    seed: Tensor | None,
+    extents: Tensor | None,
+    grid: list[int],
+    reach: list[int],
+    scale: float,
+    drop: float,
+) -> list[Tensor]:
+    options = reach, scale, drop, _generator(seed, grad.device)
+    if extents is None:
+        return _input_gradients(grad, inputs, grid, *options)
+    grads = [t.new_zeros(t.shape) for t in inputs]
+    for own, indices in image_crops(inputs, grid, extents):
+        crops = [t[index] for t, index in zip(inputs, indices, strict=True)]
+        for i, part in enumerate(_input_gradients(grad[indices[0]], crops, own, *options)):
+            grads[i][indices[i]] = part
+    return grads
+
+
+def _generator(seed: Tensor | None, device: torch.device) -> torch.Generator | None:
+    return None if seed is None else torch.Generator(device).manual_seed(int(seed))
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    tensors, seed, *ctx.options, _ = inputs
-    ctx.save_for_backward(*tensors, seed)
+    tensors, seed, extents, *ctx.options, _ = inputs
+    ctx.save_for_backward(*tensors, seed, extents)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    *tensors, seed = ctx.saved_tensors
+    *tensors, seed, extents = ctx.saved_tensors
     with torch.no_grad(), without_autocast(grad):  # `SecondOrder` gives the derivatives of these
-        grads = _gradients(grad, tensors, seed, *ctx.options)
-    return grads, None, None, None if ctx.options[1] else [], None, None, None
+        grads = _gradients(grad, tensors, seed, extents, *ctx.options)
+    return grads, None, None, None, None if ctx.options[1] else [], None, None, None
 
 
 _forward.register_fake(lambda inputs, *_: inputs[0].new_empty(inputs[0].shape))

@@ -1,4 +1,7 @@
-"""Row-major indices and coordinates, on a grid with any number of axes."""
+"""Row-major indices and coordinates, on a grid with any number of axes.
+
+In a batch of mixed sizes the grid holds them all, and `extents`, (batch, axes), are each image's own sides.
+"""
 
 import torch
 from torch import Tensor
@@ -31,4 +34,43 @@ def ravel(coords: Tensor, grid: list[int]) -> Tensor:
 
 def grid_coords(grid: list[int], device: torch.device) -> Tensor:
     """The coordinates of every place, (places, axes)."""
-    return unravel(torch.arange(volume(grid), device=device), grid)
+    along = [_along(torch.arange(side, device=device), axis, len(grid)).expand(grid) for axis, side in enumerate(grid)]
+    return torch.stack(along, dim=-1).flatten(0, -2)
+
+
+def grid_offsets(grid: list[int], device: torch.device) -> Tensor:
+    """Every offset between two places, (entries, axes), in the order of a bias table."""
+    coords = grid_coords([2 * side - 1 for side in grid], device)
+    return coords - coords[-1] // 2
+
+
+def own_side(grid: list[int], extents: Tensor | None, axis: int, device: torch.device) -> Tensor:
+    """Each image's side along an axis, (batch or 1, 1, 1)."""
+    if extents is None:
+        return torch.ones([1, 1, 1], dtype=torch.long, device=device) * grid[axis]  # a trace would freeze a fill value
+    return extents[:, axis, None, None]
+
+
+def own_sides(grid: list[int], extents: Tensor | None, device: torch.device) -> Tensor:
+    """(batch or 1, 1, axes)."""
+    return torch.cat([own_side(grid, extents, axis, device) for axis in range(len(grid))], dim=2)
+
+
+def inside(grid: list[int], extents: Tensor) -> Tensor:
+    """(batch, *grid), true within each image."""
+    within = torch.ones([1], dtype=torch.bool, device=extents.device)
+    for axis, side in enumerate(grid):
+        at = _along(torch.arange(side, device=extents.device), axis, len(grid))
+        within = within & (at < _along(extents[:, axis], 0, 1 + len(grid)))
+    return within
+
+
+def zero_outside(x: Tensor, extents: Tensor | None, channel_dim: int) -> Tensor:
+    """A batch of maps, with zeros outside each image, whatever was there."""
+    if extents is None:
+        return x
+    return torch.where(inside(list(x.movedim(channel_dim, 1).shape[2:]), extents).unsqueeze(channel_dim), x, 0)
+
+
+def _along(values: Tensor, axis: int, axes: int) -> Tensor:
+    return values.view([1] * axis + [values.shape[0]] + [1] * (axes - 1 - axis))

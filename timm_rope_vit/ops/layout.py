@@ -7,15 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .grid import grid_coords, ravel, unravel, volume
-from .modes import compute_dtype, is_dynamic, is_readable
+from .masks import additive, as_logits, without_blind_rows
+from .modes import is_dynamic, is_readable
 from .paths import MAX_DENSE_TOKENS
 from .reach import reach_mask
 
 
 class Windows(NamedTuple):
-    token_of_slot: Tensor  # (windows, slots) into the row-major map; padding repeats a token, and its output is dropped
+    """A gather from an image's tokens into the slots of its windows, and the gather back."""
+
+    token_of_slot: Tensor  # (windows, slots)
     slot_of_token: Tensor  # (tokens,) into the flattened (windows, slots)
-    zeroed: Tensor | None = None  # (windows * slots, 1), true where padding is to be zeros, and attended to
+    empty: Tensor | None = None  # (windows * slots, 1), true where a slot holds zeros, not a token
+    left_out: Tensor | None = None  # (tokens, 1), true where a token has no slot, and comes back as zeros
 
 
 class Layout(NamedTuple):
@@ -24,49 +28,132 @@ class Layout(NamedTuple):
     A sequence is what attends together: an image's prefix tokens and patches, or one window.
     """
 
-    grid: list[int]  # what the encodings are asked about: the image's patches, or a full window
-    coords: Tensor  # (sequences or 1, patches, axes) places on that grid; integers, which FSDP does not cast
+    grid: list[int]  # what the encodings are asked about: the patches, or a full window; empty for free coordinates
+    coords: Tensor  # (sequences or 1, tokens, axes); on a grid they are integers, which FSDP does not cast
     is_whole: bool  # whether the patches are the whole grid, in row-major order
-    num_prefix: int  # class, register and time tokens, which come first and have no place
+    num_prefix: int  # class, register and time tokens, which come first, and lie at the origin
     reach: list[int]  # the size of overlapping windows, where `mask` does not hold them; else empty
     offsets: Tensor | None = None  # the `offset_index`, where it is small enough to keep for all blocks
     mask: Tensor | None = None  # 4-D and added to the logits, for one image if it has windows; no row is empty
     blind: Tensor | None = None  # (sequences or 1, heads or 1, queries or 1, 1): these queries attend to nothing
+    extents: Tensor | None = None  # (sequences, axes), each image's own grid, if they differ
+    real: Tensor | None = None  # (sequences, tokens), false on padding; `mask`, if there is one, holds this too
     windows: Windows | None = None
-    images: int = 1  # how many share `mask`, if it is for windows
+    images: int = 1  # how many share `windows` and `mask`; a batch of mixed sizes is planned as one image
 
 
 def grid_layout(
-    x: Tensor, grid: list[int], num_prefix: int, mask: Tensor | None, keep: Tensor | None, has_bias: bool = False
+    x: Tensor,
+    grid: list[int],
+    num_prefix: int,
+    mask: Tensor | None,
+    keep: Tensor | None,
+    has_bias: bool = False,
+    extents: Tensor | None = None,
 ) -> Layout:
     """The layout of a whole grid, or of the patches that `keep` picks. `x` gives the batch and the dtype."""
-    if len(grid) != 2 or (not is_dynamic(grid) and min(grid) < 1):
-        raise ValueError(f"grid must be a positive (height, width), not {grid}.")
+    if len(grid) == 0 or (not is_dynamic(grid) and min(grid) < 1):
+        raise ValueError(f"grid must be positive sides, such as (height, width), not {grid}.")
     coords = grid_coords(grid, x.device)[None] if keep is None else unravel(_checked(keep, x, volume(grid)), grid)
+    real = None if extents is None else (coords < extents[:, None]).all(dim=2)
+    if keep is not None and real is not None and mask is None:
+        mask = x.new_zeros([1])  # only padding may be kept, and a mask finds the queries left without a key
+    return _layout(x, list(grid), coords, keep is None, num_prefix, mask, has_bias, extents, real)
+
+
+def listed_layout(
+    x: Tensor, coords: Tensor, real: Tensor, num_prefix: int, mask: Tensor | None, keep: Tensor | None, has_bias: bool
+) -> Layout:
+    """The layout of patches that are listed with their places, as in a NaFlex batch, or of those that `keep` picks."""
+    coords = coords * real[:, :, None]
+    extents = coords.amax(dim=1) + 1
+    grid: list[int] = extents.amax(dim=0).tolist()
+    if keep is not None:
+        keep = _checked(keep, x, coords.shape[1])
+        coords, real = coords.take_along_dim(keep[:, :, None], dim=1), real.gather(1, keep)
+        mask = x.new_zeros([1]) if mask is None else mask  # as in `grid_layout`
+    return _layout(x, grid, coords, False, num_prefix, mask, has_bias, extents, real)
+
+
+def free_layout(x: Tensor, coords: Tensor, num_prefix: int, mask: Tensor | None) -> Layout:
+    """The layout of tokens that lie on no grid."""
+    if coords.ndim != 3 or coords.shape[0] not in (x.shape[0], 1):
+        raise ValueError(f"coords must have the shape ({x.shape[0]} or 1, tokens, axes), not {list(coords.shape)}.")
+    coords = coords.float() if coords.is_floating_point() and coords.element_size() < 4 else coords
+    if num_prefix == 0:  # only differences count then, and far from the origin angles would lose their precision
+        coords = coords - coords[:, :1]
+    return _layout(x, torch.jit.annotate(list[int], []), coords, False, num_prefix, mask, False, None, None)
+
+
+def _layout(
+    x: Tensor,
+    grid: list[int],
+    coords: Tensor,
+    is_whole: bool,
+    num_prefix: int,
+    mask: Tensor | None,
+    has_bias: bool,
+    extents: Tensor | None,
+    real: Tensor | None,
+) -> Layout:
+    offsets = shared_offsets(coords, grid, num_prefix) if has_bias else None
+    if num_prefix > 0:
+        coords = F.pad(coords, (0, 0, num_prefix, 0))
+        real = None if real is None else torch.cat((real.new_ones([real.shape[0], num_prefix]), real), dim=1)
     blind: Tensor | None = None
     if mask is not None:
-        mask, blind = _without_blind_rows(_as_logits(mask, x, num_prefix + coords.shape[1]))
-    offsets = shared_offsets(coords, grid, num_prefix) if has_bias else None
-    return Layout(list(grid), coords, keep is None, num_prefix, [], offsets, mask, blind)
+        mask = as_logits(mask, x, coords.shape[1])
+        mask, blind = without_blind_rows(mask if real is None else mask + additive(real[:, None, None], x))
+    return Layout(grid, coords, is_whole, num_prefix, [], offsets, mask, blind, extents, real)
 
 
-def within_reach(layout: Layout, window: list[int]) -> Layout:
+def within_reach(layout: Layout, window: list[int], x: Tensor) -> Layout:
     """The same tokens, in the overlapping windows of `reach.py`."""
-    grid, coords, mask, blind = layout.grid, layout.coords, layout.mask, layout.blind
+    grid, coords, is_whole, num_prefix, _, offsets, mask, blind, extents, real, _, _ = layout
     if not is_dynamic(grid) and all([side <= window[axis] for axis, side in enumerate(grid)]):  # noqa: C419
         return layout
+    if mask is None and real is not None and not is_whole:  # a window may hold none of the listed patches
+        mask = additive(real[:, None, None], x)
     if mask is None:
-        return Layout(grid, coords, layout.is_whole, layout.num_prefix, window, layout.offsets)
-    mask, newly_blind = _without_blind_rows(mask + reach_mask(coords, grid, window, layout.num_prefix).to(mask.dtype))
+        return Layout(grid, coords, is_whole, num_prefix, window, offsets, None, None, extents, real)
+    reach = reach_mask(patch_coords(layout), grid, extents, window, num_prefix)
+    mask, newly_blind = without_blind_rows(mask + reach.to(mask.dtype))
     blind = newly_blind if blind is None else blind | newly_blind
-    return Layout(grid, coords, layout.is_whole, layout.num_prefix, [], layout.offsets, mask, blind)
+    return Layout(grid, coords, is_whole, num_prefix, [], offsets, mask, blind, extents, real)
+
+
+def patch_coords(layout: Layout) -> Tensor:
+    return layout.coords[:, layout.num_prefix :]
+
+
+def real_patches(layout: Layout) -> Tensor | None:
+    real = layout.real
+    return None if real is None else real[:, layout.num_prefix :]
+
+
+def zero_padding(tokens: Tensor, layout: Layout) -> Tensor:
+    """(sequences, tokens, dim), with zeros for the tokens that are not real."""
+    real = layout.real
+    return tokens if real is None else torch.where(real[:, :, None], tokens, 0)
 
 
 def take_patches(values: Tensor, layout: Layout) -> Tensor:
     """From one value per place on the grid, (sequences or 1, places, ...), those of the layout's patches."""
     if layout.is_whole:
         return values
-    return values[torch.arange(values.shape[0], device=values.device)[:, None], ravel(layout.coords, layout.grid)]
+    sequences = torch.arange(values.shape[0], device=values.device)[:, None]
+    return values[sequences, ravel(patch_coords(layout), layout.grid)]
+
+
+def onto_grid(values: Tensor, layout: Layout) -> Tensor:
+    """The inverse of `take_patches`, for (sequences, patches, dim). Places without a real patch get zeros."""
+    if layout.is_whole:
+        return values
+    places, real = volume(layout.grid), real_patches(layout)
+    index = ravel(patch_coords(layout), layout.grid)
+    index = index if real is None else torch.where(real, index, places)  # padding goes past the end
+    zeros = values.new_zeros([values.shape[0], places + 1, values.shape[2]])
+    return zeros.scatter(1, index[:, :, None].expand_as(values), values)[:, :-1]
 
 
 def offset_index(queries: Tensor, keys: Tensor, grid: list[int], num_prefix: int) -> Tensor:
@@ -88,17 +175,6 @@ def shared_offsets(coords: Tensor, grid: list[int], num_prefix: int, limit: int 
     return None if is_dynamic([tokens]) or tokens > limit else offset_index(coords, coords, grid, num_prefix)
 
 
-def additive(allowed: Tensor, x: Tensor) -> Tensor:
-    """A boolean mask as zeros and minus infinities, in the dtype of the logits that `x` will give."""
-    return torch.where(allowed, torch.zeros([1], dtype=compute_dtype(x), device=x.device), float("-inf"))
-
-
-def _without_blind_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Kernels disagree on a fully masked row, so none reaches them."""
-    blind = (mask == float("-inf")).all(dim=-1, keepdim=True)
-    return mask.masked_fill(blind, 0.0), blind
-
-
 def _checked(keep: Tensor, x: Tensor, patches: int) -> Tensor:
     if keep.ndim != 2 or keep.shape[0] != x.shape[0] or keep.dtype not in (torch.int64, torch.int32):
         raise ValueError("keep_indices must be integer patch indices of shape (batch, kept), not a mask.")
@@ -106,12 +182,3 @@ def _checked(keep: Tensor, x: Tensor, patches: int) -> Tensor:
         raise ValueError(f"keep_indices must lie between 0 and {patches - 1}. To pad them, use 0 and an attn_mask.")
     # A gather checks its indices on their own device, negative ones too, so the host need not wait.
     return torch.arange(patches, device=keep.device).expand(x.shape[0], -1).gather(1, keep.long())
-
-
-def _as_logits(mask: Tensor, x: Tensor, tokens: int) -> Tensor:
-    if mask.dtype != torch.bool and not mask.is_floating_point():
-        raise ValueError("attn_mask must be boolean (true attends) or floating point (added to the logits).")
-    shape = [1] * (4 - mask.ndim) + list(mask.shape)
-    if len(shape) > 4 or shape[0] not in (x.shape[0], 1) or shape[2] not in (tokens, 1) or shape[3] not in (tokens, 1):
-        raise ValueError(f"attn_mask must broadcast to ({x.shape[0]}, heads, {tokens}, {tokens}), not be {shape}.")
-    return (additive(mask, x) if mask.dtype == torch.bool else mask.to(compute_dtype(x))).reshape(shape)

@@ -1,8 +1,9 @@
 """The one place that decides how attention runs. It is a pure function, so a CPU can ask what CUDA would do."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .backend import AttentionBackend, RotationBackend, selected
 from .modes import Mode, current_mode
@@ -12,7 +13,7 @@ MAX_DENSE_TOKENS = 600  # up to here the whole bias is small, and one attention 
 _MAX_WINDOW_TOKENS = 64
 _MIN_LOGITS_PER_CALL = 75_000  # from here a CPU call for each image beats repeating the bias
 
-Rotation = Literal["reference", "complex", "triton"]
+Rotation = Literal["reference", "complex", "real", "triton"]
 Kernel = Literal["reference", "float32", "sdpa", "copied_sdpa", "xformers"]
 
 
@@ -41,14 +42,18 @@ class Path(NamedTuple):
     adds_second_order: bool = False  # the kernel's backward pass cannot be differentiated, so the reference's is
 
 
-def observe(qkv: tuple[Any, ...], bias: tuple[Any, ...], is_grid_bias: bool, windows: int, dropout: float) -> Facts:
-    """The facts of a call, from the tensors behind q, k and v, and those behind the bias. Some may be None."""
-    q, mode = qkv[0], current_mode(*qkv, *bias)
-    trains = [torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in ts) for ts in (qkv, bias)]
-    tensors = (q.device.type, q.dtype.itemsize < 4, q.shape[0], q.shape[1], q.shape[2])
-    return Facts(
-        selected.attention, selected.rotation, mode, *tensors, dropout > 0, is_grid_bias, trains[0], trains[1], windows
-    )
+def observe(
+    qkv: Tensor, angles: Tensor | None, bias: tuple[Tensor | None, ...], is_grid_bias: bool, windows: int, drop: float
+) -> Facts:
+    """The facts of a call. `bias` is the tensors behind it."""
+    mode = current_mode(qkv, angles, *bias)
+    tensors = (qkv.device.type, qkv.dtype.itemsize < 4, qkv.shape[0], qkv.shape[1], qkv.shape[3])
+    trains = _trains(qkv, angles), _trains(*bias)
+    return Facts(selected.attention, selected.rotation, mode, *tensors, drop > 0, is_grid_bias, *trains, windows)
+
+
+def _trains(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def choose(facts: Facts) -> Path:
@@ -63,9 +68,7 @@ def choose(facts: Facts) -> Path:
     if facts.sequences == 0:
         return Path("reference", "reference")
 
-    # A compiler fuses the reference rotation into one kernel, and other devices lack complex arithmetic.
-    has_complex = facts.mode == "eager" and facts.device in ("cpu", "cuda")
-    rotation: Rotation = "triton" if facts.rotation == "triton" else "complex" if has_complex else "reference"
+    rotation = _rotation(facts)
     second_order = facts.mode == "eager" and (facts.trains_qkv or facts.trains_bias)
     splits_batch = facts.device == "cuda" and facts.sequences > CUDA_GRID_LIMIT
     if facts.is_grid_bias and not splits_batch and facts.tokens > MAX_DENSE_TOKENS:
@@ -81,3 +84,13 @@ def choose(facts: Facts) -> Path:
     if facts.device == "cuda" and ((facts.trains_bias and not facts.trains_qkv) or facts.heads > CUDA_GRID_LIMIT):
         return Path(rotation, "reference")
     return Path(rotation, fused, splits_batch=splits_batch, per_image=per_image, adds_second_order=second_order)
+
+
+def _rotation(facts: Facts) -> Rotation:
+    if facts.rotation == "triton":
+        return "triton"
+    # A compiler fuses the reference into one kernel, and other devices lack complex arithmetic.
+    if facts.mode != "eager" or facts.device not in ("cpu", "cuda"):
+        return "reference"
+    # The real products move the fewest bytes, but a CPU does not vectorise their strides.
+    return "real" if facts.device == "cuda" and facts.is_16_bit else "complex"

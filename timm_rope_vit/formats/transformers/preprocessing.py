@@ -75,14 +75,14 @@ def _geometry(config: Config, img_size: Size) -> tuple[dict[str, Any], list[str]
     if set(size) == {"longest_edge"} and config.get("do_pad"):  # timm pads both ends, and SAM the far one
         return {"input_size": as_size("size", size["longest_edge"]), "crop_pct": 1.0, "crop_mode": "border"}, []
     keeps_shape = set(size) == {"shortest_edge"}
-    resized = (size["shortest_edge"],) * 2 if keeps_shape else (size.get("height"), size.get("width"))
+    resized: Any = (size["shortest_edge"],) * 2 if keeps_shape else (size.get("height"), size.get("width"))
     final = (crop["height"], crop["width"]) if config["do_center_crop"] else resized
     if not config.get("do_resize", True) or None in resized:
         lacking.append(f"size={config['size']}" if None in resized else "do_resize=false")
         resized = final = final if config["do_center_crop"] else img_size
     elif keeps_shape and not config["do_center_crop"]:
         lacking.append("a shortest_edge without do_center_crop")
-    resized, final = as_size("size", resized), as_size("crop_size", final)  # type: ignore[arg-type]
+    resized, final = as_size("size", resized), as_size("crop_size", final)
 
     crop_pct = final[0] / resized[0]
     if math.floor(final[0] / crop_pct) < resized[0]:  # timm rounds the resized side down

@@ -1,0 +1,43 @@
+"""What the encodings that work on coordinates share: the rule that makes them, and the training grid."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..own_format import fit_train_grid, size_buffer
+from .checks import Device, check_choice
+
+
+class CoordinateEncoding(nn.Module):
+    train_grid: Tensor | None
+
+    def __init__(self, coords: str, grid: tuple[int, ...] | None, device: Device) -> None:
+        super().__init__()
+        check_choice("rope_coords", coords, ("index", "rescaled", "centered"))
+        if coords == "rescaled" and grid is None:
+            raise ValueError("Rescaled coordinates map onto the training grid; pass it as grid=(height, width).")
+        self.coords, self.initial_grid = coords, grid
+        self.register_buffer("train_grid", size_buffer(grid, device) if grid else None)
+        self.register_load_state_dict_pre_hook(fit_train_grid)
+
+    def reset_parameters(self) -> None:
+        if self.initial_grid is not None and self.train_grid is not None:
+            self.train_grid = size_buffer(self.initial_grid, self.train_grid.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def keep_precision(tensor: Tensor) -> Tensor:  # 16-bit frequencies are off by radians across a large grid
+            moved = fn(tensor)
+            return tensor.to(moved.device, torch.float32) if moved.element_size() < 4 else moved
+
+        return super()._apply(keep_precision, recurse)
+
+
+def at_least_float32(dtype: torch.dtype | None) -> torch.dtype:
+    return torch.promote_types(dtype or torch.get_default_dtype(), torch.float32)
+
+
+def check_rule(rule: str, grid: list[int]) -> None:
+    if rule != "index" and len(grid) == 0:
+        raise ValueError(f'The rule "{rule}" needs a grid. With coords=, use "index", and scale them yourself.')
