@@ -8,7 +8,8 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from support import COMMAND, image_folder, python, run, save_run, small
+from support import COMMAND, image_folder, python, run, save_run, small, small_args
+from timm.models._hub import save_for_hf
 
 import timm_rope_vit
 from timm_rope_vit.cli import main
@@ -97,6 +98,29 @@ def test_a_damaged_or_foreign_folder_is_one_line(cli, exported, tmp_path, file, 
     (tmp_path / "model" / file).write_text(content)
     code, _, err = cli("predict", "model", "image.png")
     assert (code, len(err.splitlines()), message in err) == (1, 1, True)
+
+
+def test_a_model_of_timms_that_has_one_size_is_sent_to_convert(cli, data):
+    save_for_hf(timm.create_model("test_vit", num_classes=5, dynamic_img_size=False), "plain", safe_serialization=True)
+    for command in (["predict", "plain", data, "--native"], ["sweep", "plain", "--data", data, "--sizes", 16]):
+        code, _, err = cli(*command)
+        assert (code, "cannot run at 16 x 16" in err, "timm-rope-vit convert" in err) == (1, True, True)
+
+
+def test_the_image_commands_refuse_a_three_axis_model(cli, data):
+    name, image = "vit_rope_axial_tiny", data / "d/0.png"
+    model = small(name, patch_size=(2, 4, 4))
+    save_for_hf(model, "clips", safe_serialization=True)
+    checkpoint = save_run(Path("run"), model, name, data, model_kwargs=small_args(name) | {"patch_size": (2, 4, 4)})
+    for command in (
+        ["predict", "clips", image],
+        ["attention", "clips", image],
+        ["sweep", "clips", "--data", data, "--sizes", 16],
+        ["export", checkpoint, "out"],
+    ):
+        code, out, err = cli(*command)
+        assert (code, out, len(err.splitlines()), "takes clips or volumes" in err) == (1, "", 1, True)
+    assert not Path("out").exists()
 
 
 def test_predict_takes_a_folder_and_a_device(cli, exported, data):

@@ -136,6 +136,8 @@ def test_a_blank_label_takes_an_output_as_in_timm(export, tmp_path, text, expect
         ("swin_rope_axial_tiny", {}, {"window_size": 3}),
         ("vit_rope_mixed_tiny", PADDED_WINDOWS, {}),
         ("vit_relbias_tiny", PADDED_WINDOWS | {"rope": "axial"}, {}),
+        ("vit_relbias_tiny", {"rel_bias": "alibi"}, {}),
+        ("swin_relbias_tiny", {"rel_bias": "alibi"}, {"window_size": 3}),
     ],
 )
 def test_the_exported_grid_is_the_one_that_was_trained_at(export, tmp_path, name, base, trained):

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument("images", nargs="+", metavar="image", help="a file of at most 120 megapixels, or a folder")
     parser.add_argument("--top", type=positive, default=5, help="how many classes (default: %(default)s)")
-    parser.add_argument("--native", action="store_true", help="keep each image's own shape, up to 4.2 megapixels")
+    parser.add_argument("--native", action="store_true", help="do not resize or crop; up to 4.2 megapixels")
     parser.add_argument("--json", action="store_true", help="print one JSON list, with an entry per image")
     add_device(parser)
 

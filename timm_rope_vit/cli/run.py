@@ -17,6 +17,12 @@ def run(args: argparse.Namespace) -> int:
             f"timm-rope-vit run: no file {args.script}. timm's scripts are not installed with it; "
             "clone https://github.com/huggingface/pytorch-image-models and give the path to one."
         )
+    if "--naflex-patchify-channels-first" in args.arguments:  # a batch does not show its order, so no model can tell
+        print(
+            "timm-rope-vit run: our models read NaFlex patches with channels last. Unless you train from scratch, "
+            "leave out --naflex-patchify-channels-first, or their pretrained weights will see scrambled patches.",
+            file=sys.stderr,
+        )
     import timm_rope_vit  # noqa: F401
 
     # Unlike `python SCRIPT`, this keeps the checkout off sys.path, so the script gets the installed timm.

@@ -1,5 +1,6 @@
 """From an image file to named outputs, with a model's own preprocessing. Every command that scores takes this path."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -10,6 +11,8 @@ from PIL import Image
 from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset, resolve_input_data_config
 from torch import Tensor, nn
 
+from ..models.backbone import Backbone
+from ..weights.naflex import max_seq_len_of
 from ..weights.sources import load_model
 from ..weights.staging import recover
 from ..weights.tasks import task_of
@@ -23,10 +26,16 @@ ImageFile = str | Path | IO[bytes]
 
 
 def open_model(source: str, **model_args: Any) -> nn.Module:
-    """`load_model`, after restoring a folder whose replacement was killed."""
+    """A model that takes images, after restoring its folder if a command was killed while replacing it."""
     if not Path(source).exists():
         recover(Path(source))
-    return load_model(source, **model_args)
+    model = load_model(source, **model_args)
+    if isinstance(model, Backbone) and model.patch_embed.num_axes == 3:
+        raise ValueError(
+            f"{source} takes clips or volumes, but this command reads images. Load it with timm.create_model, "
+            "and call it on a tensor of (batch, channels, depth, height, width)."
+        )
+    return model
 
 
 def usable_device(name: str) -> torch.device:
@@ -44,10 +53,16 @@ def input_size(model: nn.Module) -> tuple[int, int, int]:
 
 
 def eval_transform(
-    model: nn.Module, size: tuple[int, int] | None = None, **overrides: Any
+    model: Any, size: tuple[int, int] | None = None, **overrides: Any
 ) -> Callable[[Image.Image], Tensor]:
-    """The model's validation preprocessing, at its trained size unless `size` is given."""
+    """The model's validation preprocessing, at its trained size unless `size` is given.
+
+    Under NaFlex an image keeps its shape, and gets at most as many patches as `size` has. A `crop_mode` ends that.
+    """
     config = resolve_input_data_config(model) | overrides
+    if (max_seq_len := max_seq_len_of(model)) and "crop_mode" not in overrides:
+        patches = max_seq_len if size is None else max(1, math.prod(model.patch_embed.dynamic_feat_size(size)))
+        return create_transform(**config, naflex=True, patch_size=model.patch_embed.patch_size, max_seq_len=patches)
     if size is not None:
         config["input_size"] = (config["input_size"][0], *size)
     transform: Callable[[Image.Image], Tensor] = create_transform(**config)
@@ -79,9 +94,19 @@ def preprocess(model: nn.Module, file: ImageFile, transform: Callable[[Image.Ima
 
 @torch.inference_mode()
 def run_model(model: nn.Module, images: list[Tensor]) -> Tensor:
-    """(images, outputs), in float32 on the CPU."""
-    outputs: Tensor = model(torch.stack(images).to(next(model.parameters()).device))
-    return outputs.float().cpu()
+    """(images, outputs), in float32 on the CPU. Images of one shape run together, so none needs padding."""
+    outputs: dict[int, Tensor] = {}
+    for shape in dict.fromkeys(image.shape for image in images):
+        alike = {index: image for index, image in enumerate(images) if image.shape == shape}
+        batch = torch.stack(list(alike.values())).to(next(model.parameters()).device)
+        try:
+            outputs.update(zip(alike, model(batch).float().cpu(), strict=True))
+        except AssertionError as error:  # how timm's own ViTs and Swins refuse a size
+            raise ValueError(
+                f"This model cannot run at {shape[1]} x {shape[2]} ({str(error).rstrip('.')}). "
+                "`timm-rope-vit convert` makes a copy that takes any size."
+            ) from error
+    return torch.stack([outputs[index] for index in range(len(images))])
 
 
 def run_on_files(

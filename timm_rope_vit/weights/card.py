@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCardData
 
 from ..models.backbone import Backbone
+from .naflex import max_seq_len_of
 from .tasks import task_of
 
 # The Hub rejects a licence outside its list unless it is declared as "other".
@@ -43,11 +44,11 @@ class Provenance:
 def model_card(model: Backbone, provenance: Provenance, title: str) -> str:
     """The card of a folder whose name is `title`."""
     cfg: Any = model.pretrained_cfg
-    source = f"local-dir:{title}"
+    input_facts, usage = _input_and_usage(model, f"local-dir:{title}")
     facts = {
         "Architecture": cfg["architecture"],
         "Parameters": f"{sum(parameter.numel() for parameter in model.parameters()):,}",
-        "Input (channels, height, width)": " x ".join(map(str, cfg["input_size"])),
+        **input_facts,
         "Mean": ", ".join(f"{value:g}" for value in cfg["mean"]),
         "Standard deviation": ", ".join(f"{value:g}" for value in cfg["std"]),
         "Outputs": _OUTPUTS[task_of(model)] if model.num_classes else "features",
@@ -58,11 +59,6 @@ def model_card(model: Backbone, provenance: Provenance, title: str) -> str:
         facts[f"Score ({score.metric})"] = (
             f"{score.value:.2f} on the validation images of {score.dataset}. {score.check}"
         )
-    usage = (
-        "import timm\nimport timm_rope_vit  # registers the architecture\n\n"
-        f"model = timm.create_model({source!r}, pretrained=True).eval()\n"
-        "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))"
-    )
     sections = [
         f"---\n{_metadata(model, provenance, title).to_yaml()}\n---",
         f"# {as_text(title)}",
@@ -78,6 +74,12 @@ def model_card(model: Backbone, provenance: Provenance, title: str) -> str:
     return "\n\n".join(sections) + "\n"
 
 
+def input_shape(model: Any) -> tuple[int, ...]:
+    """One input at the trained size. timm's config has no room for a third axis, so that comes from the model."""
+    channels, height, width = model.pretrained_cfg["input_size"]
+    return channels, *model.patch_embed.img_size[:-2], height, width
+
+
 def addressed_to(card: bytes, repo_id: str) -> bytes:
     """The card, with its example loading from the Hub rather than from the folder."""
     call = rb"(?<=\nmodel = timm.create_model\().local-dir:.*(?=, pretrained=True)"
@@ -90,6 +92,26 @@ def as_text(text: str) -> str:
     return "".join("\\" + char if char in markup else char for char in " ".join(text.split()))
 
 
+def _input_and_usage(model: Any, source: str) -> tuple[dict[str, str], str]:
+    """What the card says of the input, and the code that loads the model and prepares one."""
+    shape, imports = input_shape(model), "import timm\nimport timm_rope_vit  # registers the architecture\n"
+    sides, config = " x ".join(map(str, shape)), "**timm.data.resolve_model_data_config(model)"
+    if len(shape) == 4:
+        facts, imports = {"Input (channels, depth, height, width)": sides}, imports + "import torch\n"
+        code = f"x = torch.randn{(1, *shape)}  # a clip or volume, normalised as above\noutputs = model(x)"
+    elif max_seq_len := max_seq_len_of(model):
+        tall, wide = patch = tuple(model.patch_embed.patch_size)
+        facts = {
+            "Input": f"the whole image in its own shape, resized to at most {max_seq_len} patches of {tall} x {wide} "
+            f"pixels (NaFlex). Tools that read only the config crop it to {sides} instead, and may score differently."
+        }
+        options = f"naflex=True, patch_size={patch}, max_seq_len={max_seq_len}"
+        code = f"transform = timm.data.create_transform(\n    {config}, {options}\n)"
+    else:
+        facts, code = {"Input (channels, height, width)": sides}, f"transform = timm.data.create_transform({config})"
+    return facts, f"{imports}\nmodel = timm.create_model({source!r}, pretrained=True).eval()\n{code}"
+
+
 def _fenced(text: str, language: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"
@@ -97,7 +119,10 @@ def _fenced(text: str, language: str) -> str:
 
 def _metadata(model: Backbone, provenance: Provenance, title: str) -> ModelCardData:
     cfg: Any = model.pretrained_cfg
-    task = "image-classification" if model.num_classes else "image-feature-extraction"
+    if len(input_shape(model)) == 4:  # the Hub has no tag for volumes
+        task = "video-classification" if model.num_classes else "feature-extraction"
+    else:
+        task = "image-classification" if model.num_classes else "image-feature-extraction"
     data = ModelCardData(
         library_name="timm", pipeline_tag=task, tags=["timm", "timm-rope-vit"], base_model=provenance.base_model
     )

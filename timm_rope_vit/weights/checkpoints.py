@@ -1,4 +1,4 @@
-"""Read what timm's train.py leaves behind: which checkpoint is best, and which weights earned its score."""
+"""Read what timm's train.py leaves behind: which checkpoint is best, and whether its score is the EMA's."""
 
 from argparse import Namespace
 from dataclasses import dataclass

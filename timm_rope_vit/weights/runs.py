@@ -14,6 +14,7 @@ from .card import Provenance
 from .checkpoints import Checkpoint
 from .export import record_training
 from .labels import fit_labels
+from .naflex import undo_channels_first
 
 _WEIGHT_SOURCES = ("file", "url", "hf_hub_id", "state_dict")
 _FALSE = ("false", "no", "off", "0")
@@ -40,8 +41,21 @@ def trained_model(
     )
 
     cfg.update(label_names=labels, label_descriptions=None, license=license or inherited)
-    crop_mode = getattr(args, "crop_mode", None) or "center"  # what train.py validated with
-    record_training(model, task or checkpoint.task, vars(args) | {"in_chans": model.in_chans, "crop_mode": crop_mode})
+    is_naflex = getattr(args, "naflex_loader", False)
+    validated_with = {
+        "in_chans": model.in_chans,
+        "crop_mode": getattr(args, "crop_mode", None) or "center",
+        "max_seq_len": args.naflex_max_seq_len if is_naflex else None,
+    }
+    record_training(model, task or checkpoint.task, vars(args) | validated_with)
+    if is_naflex and getattr(args, "naflex_patchify_channels_first", False):
+        undo_channels_first(model)
+        if not from_scratch and model.in_chans > 1:
+            warnings.warn(
+                "Under --naflex-patchify-channels-first the base weights met each patch in the wrong order. The export "
+                "computes what the run learned, but a run without that flag should score better.",
+                stacklevel=2,
+            )
     if args.input_img_mode not in (None, "RGB", "L"):
         warnings.warn(
             f"timm's config cannot record images in mode {args.input_img_mode}; tell its users.", stacklevel=2
@@ -71,6 +85,11 @@ def _load(checkpoint: Checkpoint, model_kwargs: dict[str, Any]) -> Backbone:
         name = f"local-dir:{base}"
     if "patch_embed.proj.weight" not in weights:
         raise ValueError(f"{args.model} is not one of this package's models; export it with timm's save_for_hf.")
+    if weights["patch_embed.proj.weight"].ndim == 5:
+        raise ValueError(
+            "This run's model takes clips or volumes, but this command describes and checks a model on images. "
+            "Load the weights in Python, and call timm_rope_vit.export(model, folder)."
+        )
     model_args: dict[str, Any] = {
         "num_classes": args.num_classes,
         "global_pool": args.gp,

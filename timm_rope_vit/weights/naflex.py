@@ -1,0 +1,50 @@
+"""NaFlex preprocessing: an image keeps its shape, and is resized to at most `max_seq_len` patches."""
+
+import math
+from typing import Any
+
+import torch
+from einops import rearrange
+
+from ..models.vit import VisionTransformer
+
+# Like the task, this has no field in timm's config, and travels in its `notes`.
+_NOTE = "max_seq_len: "
+
+
+def record_max_seq_len(model: Any, max_seq_len: int) -> None:
+    """Add it to the model's config. Tools that know only crops get the one that NaFlex equals on a square image."""
+    if not _takes_naflex(model):
+        raise ValueError("max_seq_len is for a ViT on images. Describe this model's input with input_size instead.")
+    if type(max_seq_len) is not int or max_seq_len < 1:
+        raise ValueError(f"max_seq_len must be a positive whole number of patches, not {max_seq_len!r}.")
+    cfg = model.pretrained_cfg
+    cfg.update(input_size=_square_input(model, max_seq_len), crop_pct=1.0, crop_mode="center")
+    cfg["notes"] = (*cfg.get("notes", ()), f"{_NOTE}{max_seq_len}")
+
+
+def max_seq_len_of(model: Any) -> int | None:
+    """The recorded number of patches. None if the model crops its images, or was given another input size since."""
+    if not _takes_naflex(model):
+        return None
+    cfg = model.pretrained_cfg
+    recorded = (int(note.removeprefix(_NOTE)) for note in cfg.get("notes") or () if note.startswith(_NOTE))
+    return next((count for count in recorded if tuple(cfg["input_size"][1:]) == _square_input(model, count)[1:]), None)
+
+
+@torch.no_grad()
+def undo_channels_first(model: Any) -> None:
+    """Reorder a stem that was trained on flat channels-first patches, so that it computes the same on images.
+
+    A flat patch does not show its order, so the model read each as (row, column, channel), and learned to fit that.
+    """
+    weight = model.patch_embed.proj.weight
+    weight.copy_(rearrange(weight, "dim channel row column -> dim (row column channel)").clone().view_as(weight))
+
+
+def _takes_naflex(model: Any) -> bool:
+    return isinstance(model, VisionTransformer) and model.patch_embed.num_axes == 2
+
+
+def _square_input(model: Any, max_seq_len: int) -> tuple[int, ...]:
+    return model.in_chans, *(math.isqrt(max_seq_len) * side for side in model.patch_embed.patch_size)
