@@ -36,14 +36,15 @@ def rows(file="sweep/sweep.csv"):
 
 
 @pytest.mark.parametrize(
-    ("name", "flag", "rules", "change"),
+    ("name", "args", "flag", "rules", "change"),
     [
-        ("vit_rope_mixed_tiny", "coords", ["index", "rescaled"], {"rope_coords": "rescaled"}),
-        ("swin_relbias_tiny", "windows", ["fixed", "scaled"], {"window_size": (6, 10)}),
+        ("vit_rope_mixed_tiny", {}, "coords", ["index", "rescaled"], {"rope_coords": "rescaled"}),
+        ("vit_relbias_tiny", {"rel_bias": "alibi"}, "coords", ["index", "rescaled"], {"rope_coords": "rescaled"}),
+        ("swin_relbias_tiny", {}, "windows", ["fixed", "scaled"], {"window_size": (6, 10)}),
     ],
 )
-def test_each_rule_scores_as_a_model_built_with_it(tmp_path, cli, name, flag, rules, change):
-    timm_rope_vit.export(small(name), "=model", labels=list("abcde"), data_config={"crop_pct": 1.0})
+def test_each_rule_scores_as_a_model_built_with_it(tmp_path, cli, name, args, flag, rules, change):
+    timm_rope_vit.export(small(name, **args), "=model", labels=list("abcde"), data_config={"crop_pct": 1.0})
     own, changed = (timm.create_model("local-dir:=model", pretrained=True, **args).eval() for args in ({}, change))
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(own) | {"input_size": (3, 24, 40)})
     agreements = []

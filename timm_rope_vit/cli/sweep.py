@@ -10,7 +10,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", metavar="model", help=MODEL_HELP)
     parser.add_argument("--data", type=Path, required=True, help="a folder with one subfolder of images per class")
     parser.add_argument("--sizes", type=size, nargs="+", required=True, help="such as 224 448 224x448 (height x width)")
-    parser.add_argument("--coords", nargs="+", choices=("index", "rescaled"), default=[], help="RoPE rules to compare")
+    parser.add_argument(
+        "--coords", nargs="+", choices=("index", "rescaled"), default=[], help="rules to compare, for RoPE or ALiBi"
+    )
     parser.add_argument(
         "--windows",
         nargs="+",
@@ -18,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=["fixed"],
         help="Swin rules to compare: keep the window, or scale it with the image",
     )
-    parser.add_argument("--crop-mode", choices=("center", "squash", "border"), help="default: each model's own")
+    parser.add_argument(
+        "--crop-mode", choices=("center", "squash", "border"), help="default: each model's own crop, or none for NaFlex"
+    )
     parser.add_argument("--limit", type=positive, help="use only this many images, evenly spread")
     parser.add_argument("--batch-size", type=positive, default=32)
     add_device(parser)

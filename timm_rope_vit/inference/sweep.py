@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 from tqdm import tqdm
 
+from ..layers.coordinates import CoordinateEncoding
 from ..models.backbone import Backbone
 from ..models.swin import SwinTransformer
 from ..weights.folder import model_arguments
@@ -84,7 +85,8 @@ def hits(
 def _under_rules(source: str, coords: Sequence[str]) -> Iterator[tuple[str, nn.Module]]:
     model = open_model(source)
     args = model_arguments(model) if isinstance(model, Backbone) else {}
-    own = args["rope_coords"] if args.get("rope", "none") != "none" else ""
+    has_coords = args.get("rope", "none") != "none" or any(isinstance(m, CoordinateEncoding) for m in model.modules())
+    own = args["rope_coords"] if has_coords else ""
     for rule in coords if coords and own in ("index", "rescaled") else [own]:
         yield rule, model if rule == own else open_model(source, rope_coords=rule)
 
