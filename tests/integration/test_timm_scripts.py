@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import runpy
 import shlex
 import shutil
@@ -12,6 +13,7 @@ import pytest
 import timm
 import torch
 import yaml
+from PIL import Image
 from support import COMMAND, ROOT, TINY, TORCHRUN, image_folder, photos, run, small, small_args
 from timm.models._hub import save_for_hf
 from torch.testing import assert_close
@@ -141,6 +143,35 @@ def test_the_command_that_prepare_prints_trains_a_model_that_predict_agrees_with
     (output,) = tmp_path.glob("output/train/*")
     assert "top1 of 100.00" in cli("export", output, "model")[1]
     assert "| 100.0 |" in cli("sweep", "model", "--data", "photos", "--sizes", 16)[1]
+
+
+@slow
+def test_the_manuals_naflex_commands_learn_what_a_centre_crop_would_miss(timm_checkout, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, colour in (("cat", "black"), ("dog", "white")):  # the class shows only outside the central square
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        for index in range(20):
+            photo = Image.new("RGB", (100 + 2 * index, 32), colour)
+            photo.paste(Image.effect_noise((40, 32), 30), (30 + index, 0))
+            photo.rotate(90 * (index % 2), expand=True).save(f"photos/{name}/{index}.png")
+    assert cli("prepare", "photos", "data")[0] == 0
+    export(timm.create_model("vit_rope_mixed_tiny", **small_args("vit") | {"init_values": 0}), "base")
+
+    page = (ROOT / "docs/training.md").read_text()
+    commands = re.search(r"## NaFlex.*?```sh\n(.*?)```", page, re.DOTALL)[1].replace("\\\n", "").splitlines()
+    # A small base stands in for the download, and needs a rate at which it learns.
+    additions = ["--device cpu --model local-dir:base --lr 1e-2", "", "", "", "--device cpu"]
+    monkeypatch.setenv("TIMM", str(timm_checkout))
+    monkeypatch.setenv("PATH", str(COMMAND.parent), prepend=":")
+    _, exported, resized, native, validated = (
+        run("bash", "-c", f"{command} {addition}") for command, addition in zip(commands, additions, strict=True)
+    )
+    assert "top1 of 100.00 on the validation images. Re-checked by class name on all 8: 100.00" in exported
+    for predicted in (resized, native):
+        assert [line.split()[-1] for line in predicted.splitlines()[1::3]] == ["cat"] * 20
+    assert json.loads(validated.split("--result")[1])["top1"] == 100
+    cropped = cli("sweep", "naflex-model", "--data", "photos", "--sizes", 64, "--crop-mode", "center")[1]
+    assert float(cropped.splitlines()[2].split("|")[2]) < 80
 
 
 @slow
