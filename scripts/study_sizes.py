@@ -6,13 +6,11 @@ and the table covers every run in the output folder.
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 
-import study_encodings
 import yaml
 from tqdm import tqdm
 
@@ -23,45 +21,41 @@ from timm_rope_vit.weights.sources import load_model
 
 HERE = Path(__file__).parent
 SIZES = (20, 28, 40, 56, 112)
-ABSOLUTE = {"rope": "none", "abs_pos": True}
-VARIANTS = {  # name: (model arguments, training sizes)
-    "absolute": (ABSOLUTE, [28]),
-    "axial": ({}, [28]),
-    "table": ({"rope": "none", "rel_bias": "table"}, [28]),
-    "jittered": ({"rope": "jittered"}, [28]),
-    "alibi": ({"rope": "none", "rel_bias": "alibi"}, [28]),
-    "axial+alibi": ({"rel_bias": "alibi"}, [28]),
-    "axial-12-28": ({}, [12, 20, 28]),
-    "axial-20-40": ({}, [20, 28, 40]),
-    "axial+alibi-20-40": ({"rel_bias": "alibi"}, [20, 28, 40]),
-    "absolute-20-40": (ABSOLUTE, [20, 28, 40]),
+ABSOLUTE, ALIBI = {"rope": "none", "abs_pos": True}, {"rel_bias": "alibi"}
+ONE_SIZE, THREE_SIZES = [28], [20, 28, 40]
+VARIANTS = {  # name: (encoding, model arguments, training sizes)
+    "absolute": ("absolute embedding", ABSOLUTE, ONE_SIZE),
+    "table": ("bias table", {"rope": "none", "rel_bias": "table"}, ONE_SIZE),
+    "alibi": ("distance bias", ALIBI | {"rope": "none"}, ONE_SIZE),
+    "axial": ("axial RoPE", {}, ONE_SIZE),
+    "axial+alibi": ("axial RoPE + distance bias", ALIBI, ONE_SIZE),
+    "absolute-20-40": ("absolute embedding", ABSOLUTE, THREE_SIZES),
+    "axial-20-40": ("axial RoPE", {}, THREE_SIZES),
+    "axial+alibi-20-40": ("axial RoPE + distance bias", ALIBI, THREE_SIZES),
 }
-PLOTTED = ("axial-20-40", "absolute-20-40", "axial+alibi", "absolute", "axial", "axial, index coordinates")
 
 
 def train(variant: str, seed: int, timm_checkout: Path, data: Path, out: Path) -> Path:
-    model_args, sizes = VARIANTS[variant]
+    _, model_args, sizes = VARIANTS[variant]
     name = f"{variant}.{seed}"
     config = yaml.safe_load((HERE.parent / "configs/fashion_any_size.yaml").read_text())
     config["model_kwargs"] |= model_args
     config |= {"train_img_sizes": sizes, "train_batch_sizes": [config["batch_size"]] * len(sizes), "seed": seed}
     config |= {"data_dir": str(data), "val_split": "", "output": str(out / "runs"), "experiment": name}
-    config["device_modules"] += ["study_encodings"]
     (out / f"{name}.yaml").write_text(yaml.safe_dump(config))
     command = [Path(sys.executable).with_name("timm-rope-vit"), "run", timm_checkout / "train.py"]
-    subprocess.run([*command, "-c", out / f"{name}.yaml"], check=True, env=os.environ | {"PYTHONPATH": str(HERE)})
+    subprocess.run([*command, "-c", out / f"{name}.yaml"], check=True)
     export_run(out / "runs" / name, out / name, overwrite=True)
     return out / name
 
 
 def evaluate(variant: str, folder: Path, data: Path, limit: int) -> dict[str, list[float]]:
-    models = {variant: load_model(str(folder))}
-    if variant in ("axial", "jittered", "alibi"):  # at one training size the two rules train alike
-        models[f"{variant}, index coordinates"] = load_model(str(folder), rope_coords="index")
-    if variant == "axial":
-        models["axial, log-scaled logits"] = model = load_model(str(folder))
-        study_encodings.scale_logits_with_tokens(model)
-    samples = labelled_files(data / "validation", models[variant], limit)
+    encoding, _, sizes = VARIANTS[variant]
+    row = f"{encoding}, trained at {'/'.join(map(str, sizes))} px"
+    models = {row: load_model(str(folder))}
+    if variant == "axial":  # at one training size the two rules train alike
+        models[f"{row}, index coordinates"] = load_model(str(folder), rope_coords="index")
+    samples = labelled_files(data / "validation", models[row], limit)
     with tqdm(total=len(models) * len(SIZES) * len(samples), disable=None) as progress:
         return {
             label: [100 * statistics.fmean(hits(model, samples, (size, size), 16, None, progress)) for size in SIZES]
@@ -80,10 +74,11 @@ def collect(out: Path) -> dict[str, list[list[float]]]:
 
 
 def plot(seeds: dict[str, list[list[float]]], file: Path) -> None:
-    figure = new_figure(8, 4)
+    figure = new_figure(9, 4)
     axes = figure.subplots()
-    for label in [label for label in PLOTTED if label in seeds]:
-        axes.plot(SIZES, [statistics.mean(scores) for scores in zip(*seeds[label], strict=True)], "o-", label=label)
+    for label, runs in seeds.items():
+        means = [statistics.mean(scores) for scores in zip(*runs, strict=True)]
+        axes.plot(SIZES, means, "o-" if "/" in label else "o--", label=label)  # dashed if trained at one size
     axes.set(xlabel="Image size (px)", ylabel="Top-1 accuracy (%)", xscale="log")
     axes.set_xticks(SIZES, map(str, SIZES))
     axes.minorticks_off()
