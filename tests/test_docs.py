@@ -1,41 +1,75 @@
 """The Python in the README and the manual runs, and their links lead somewhere."""
 
 import re
-from contextlib import nullcontext
 
 import pytest
+import torch
 from PIL import Image
-from support import ROOT, image_folder, save_run, small
+from support import ROOT, among, image_folder, save_run, small
+from torch.testing import assert_close
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+PAGES = {page.name: page for page in (README, *MANUAL)}
+CHECKED_FURTHER = {"README.md", "large-images.md", "sam.md"}  # below, and in test_sam_recipe.py
+RUNNABLE = [name for name, page in PAGES.items() if "```python" in page.read_text() and name not in CHECKED_FURTHER]
+COSTLY = {"convert.md", "integrations.md"}
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(
-            page,
-            id=page.name,
-            marks=[pytest.mark.ci] * (page.stem in ("README", "convert", "integrations", "large-images")),
-        )
-        for page in PAGES
-        if "```python" in page.read_text() and page.stem != "sam"  # which test_sam_recipe.py runs
-    ],
-)
-def test_snippets_run(page, tmp_path, monkeypatch, cli):
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def run_snippets(page):
+    """Run a page's Python from top to bottom, and return the names that it defines."""
+    snippets = re.findall(r"```python\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+    exec("\n".join(snippets), names := {"__name__": "snippets"})
+    return names
+
+
+@pytest.mark.parametrize("page", among(RUNNABLE, quick=set(RUNNABLE) - COSTLY, ci=COSTLY))
+def test_snippets_run(page, tmp_path, cli):
     name, data = "vit_rope_mixed_tiny", image_folder(tmp_path / "data", "abcde")
     assert cli("export", save_run(tmp_path / "run.pth.tar", small(name), name, data), "my-model")[0] == 0
     Image.new("RGB", (40, 30)).save("photo.jpg")
-    with pytest.warns(UserWarning, match="one pixel apart") if page.stem == "large-images" else nullcontext():
-        exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {"__name__": "snippets"})
+    run_snippets(page)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+@pytest.mark.ci
+def test_the_readmes_smaller_image_gets_the_logits_that_it_gets_alone():
+    inputs = []
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, args: inputs.append(args[0])):
+        page = run_snippets("README.md")
+    assert_close(page["logits"][1:], page["model"](inputs[0][1:, :, :96, :150]), rtol=0, atol=1e-4)
+
+
+@pytest.mark.ci
+def test_the_detector_trains_and_its_vit_ignores_the_padding():
+    with pytest.warns(UserWarning, match="one pixel apart"):
+        page = run_snippets("large-images.md")
+    detector, images, seen = page["detector"], page["images"], []
+    assert all(parameter.grad.isfinite().all() for parameter in detector.parameters())
+
+    body = detector.eval().backbone.body
+    with torch.no_grad():
+        with body.register_forward_hook(lambda module, args, maps: seen.extend(maps)):
+            detector.backbone(detector.transform(images)[0].tensors)
+        for index, image in enumerate(images):
+            for batched, (alone,) in zip(seen, body(detector.transform.normalize(image)[None]), strict=True):
+                assert_close(batched[index, :, : alone.shape[1], : alone.shape[2]], alone, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    page = PAGES[name]
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], anchor
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\) \|", README.read_text().partition("## Manual")[2], re.MULTILINE)
+    assert sorted(listed) == [page.name for page in MANUAL]
