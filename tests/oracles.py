@@ -1,5 +1,6 @@
 """Attention written from the formulas, as float64 loops. Nothing here calls the package's operations."""
 
+import itertools
 import math
 
 import torch
@@ -24,7 +25,7 @@ def turn(token, angle):
 
 
 def attention(layer, x, places, allowed=lambda query, key: True):
-    """One sample's output and weights. `places` holds each token's (y, x), or None for a prefix token."""
+    """One sample's output and weights. `places` holds each token's (y, x) or the like, or None for a prefix token."""
     q, k, v = F.linear(x, layer.qkv.weight, layer.qkv.bias).view(len(x), 3, layer.num_heads, -1).unbind(1)
     if layer.q_norm is not None:
         q, k = layer.q_norm(q), layer.k_norm(k)
@@ -33,11 +34,9 @@ def attention(layer, x, places, allowed=lambda query, key: True):
         q, k = factor * q / q.norm(dim=-1, keepdim=True), k / k.norm(dim=-1, keepdim=True)
     unrotated = q
     if layer.rope is not None:
-        freqs = layer.rope.freqs
+        angles = [p and sum(at * freqs for at, freqs in zip(p[::-1], layer.rope.freqs, strict=True)) for p in places]
         q, k = (
-            torch.stack(
-                [turn(t, p[1] * freqs[0] + p[0] * freqs[1]) if p else t for t, p in zip(ts, places, strict=True)]
-            )
+            torch.stack([t if angle is None else turn(t, angle) for t, angle in zip(ts, angles, strict=True)])
             for ts in (q, k)
         )
     masked = x.new_full((layer.num_heads,), -torch.inf)
@@ -56,26 +55,32 @@ def _bias(layer, q, query, key):
     if bias is None or not (query and key):
         prefix = getattr(bias, "prefix", q.new_zeros(layer.num_heads, 3))
         return prefix[:, 0 if key else 1 if query else 2]
-    dy, dx = query[0] - key[0], query[1] - key[1]
+    offset = [a - b for a, b in zip(query, key, strict=True)]
+    if hasattr(bias, "slopes"):
+        return -q.new_tensor([8 ** (-h / (layer.num_heads - 1)) for h in range(layer.num_heads)]) * math.hypot(*offset)
     if hasattr(bias, "mlp"):  # in mode "cr"
-        return bias.mlp(q.new_tensor([math.copysign(math.log(1 + abs(d)), d) for d in (dy, dx)]))
-    row, column = dy + bias.grid[0] - 1, dx + bias.grid[1] - 1
-    return bias.table[:, row, column] if hasattr(bias, "table") else q @ (bias.rows[row] + bias.columns[column])
+        return bias.mlp(q.new_tensor([math.copysign(math.log(1 + abs(d)), d) for d in offset]))
+    at = tuple(d + side - 1 for d, side in zip(offset, bias.grid, strict=True))
+    return bias.table.movedim(0, -1)[at] if hasattr(bias, "table") else q @ (bias.rows[at[0]] + bias.columns[at[1]])
+
+
+def places_of(grid, num_prefix=0):
+    return [None] * num_prefix + list(itertools.product(*map(range, grid)))
 
 
 def grid_places(height, width, num_prefix=0):
-    return [None] * num_prefix + [(y, x) for y in range(height) for x in range(width)]
+    return places_of((height, width), num_prefix)
 
 
 def window_attention(layer, x, window, shifted):
-    """Dense attention over a (height, width, dim) map, masked to the shifted windows; it knows no padding."""
-    size = x.shape[:2]
+    """Dense attention over a (*sides, dim) map, masked to the shifted windows; it knows no padding."""
+    size = x.shape[:-1]
     shift = [w // 2 if shifted and side > w else 0 for side, w in zip(size, window, strict=True)]
 
     def same_window(query, key):
-        return all((query[i] - shift[i]) // window[i] == (key[i] - shift[i]) // window[i] for i in (0, 1))
+        return all((query[i] - shift[i]) // span == (key[i] - shift[i]) // span for i, span in enumerate(window))
 
-    output, weights = attention(layer, x.flatten(0, 1), grid_places(*size), same_window)
+    output, weights = attention(layer, x.flatten(0, -2), places_of(size), same_window)
     return output.view(x.shape), weights
 
 
@@ -88,6 +93,6 @@ def within_reach(grid, window):
         return max(0, min(first, side - span))
 
     def allowed(query, key):
-        return not (query and key) or all(0 <= key[i] - start(query[i], grid[i], window[i]) < window[i] for i in (0, 1))
+        return not (query and key) or all(0 <= key[i] - start(query[i], grid[i], w) < w for i, w in enumerate(window))
 
     return allowed

@@ -148,10 +148,11 @@ def test_some_levels_of_a_pyramid_leave_no_parameter_unused():
     assert all(gradient.any() for gradient in gradients(flat(model(torch.randn(1, 3, 32, 32))), model.parameters()))
 
 
-def test_a_program_keeps_an_encoding_whose_name_we_took_later(monkeypatch):
+@pytest.mark.parametrize("name", ["mlp", "decomposed", "alibi"])
+def test_a_program_keeps_an_encoding_whose_name_we_took_later(name, monkeypatch):
     monkeypatch.setitem(encodings._factories, "rel_bias", dict(encodings._factories["rel_bias"]))
-    register_encoding("rel_bias", "mlp")(lambda spec: torch.nn.Identity())
-    assert isinstance(small(TINY[2], rel_bias="mlp").blocks[0].attn.rel_bias, torch.nn.Identity)
+    register_encoding("rel_bias", name)(lambda spec: torch.nn.Identity())
+    assert isinstance(small(TINY[2], rel_bias=name).blocks[0].attn.rel_bias, torch.nn.Identity)
 
 
 @pytest.mark.parametrize(
