@@ -59,6 +59,16 @@ def test_scale_bias_mask_and_dtype_mean_the_same(backend, device, mask_type, dty
         assert_close(got.cpu().double(), want, rtol=0, atol=tolerance * (1 + want.abs().max().item()))
 
 
+@pytest.mark.parametrize("name", ["vit_relbias_tiny", "swin_rope_mixed_tiny"])
+def test_a_cpu_with_native_bf16_trains_to_the_same_gradients(name, monkeypatch):
+    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_HAS_BF16", True)
+    model, x = small(name), torch.randn(2, 3, 18, 27)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = model(x)
+    for got, want in zip(*(gradients(y, model.parameters()) for y in (mixed, model(x))), strict=True):
+        assert_close(got, want, rtol=0, atol=0.1 * (1 + want.abs().max().item()))
+
+
 def test_a_query_with_no_keys_attends_to_nothing(backend, device):
     attn, x = layer().to(device), torch.randn(1, 13, 32, device=device, requires_grad=True)
     mask = torch.ones(13, 13, dtype=torch.bool, device=device)

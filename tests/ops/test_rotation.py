@@ -7,7 +7,7 @@ import torch
 from support import gradients, python
 from torch.testing import assert_close
 
-from timm_rope_vit.ops.rotation import rotate, rotate_pairs
+from timm_rope_vit.ops.rotation import _turns, rotate, rotate_pairs
 
 KERNELS = [
     ("cpu", "complex"),
@@ -78,8 +78,9 @@ def test_opcheck_and_second_derivatives(where):
     inputs = [tensor.detach().requires_grad_() for tensor in random_case(2, where[0], torch.float64)]
     assert torch.autograd.gradgradcheck(lambda *inputs: rotate(*inputs, where[1]), inputs, fast_mode=True)
     qkv, angles = (tensor.detach() for tensor in inputs)
-    for rotated in ([], list(qkv.unbind(2)[:2])):
-        torch.library.opcheck(torch.ops.timm_rope_vit.rotate, (list(qkv.split(1, dim=2)), angles, rotated, where[1]))
+    parts, turns = list(qkv.split(1, dim=2)), _turns(angles, qkv.dtype, where[1])
+    rotated = parts[:2] if where[1] == "triton" else []
+    torch.library.opcheck(torch.ops.timm_rope_vit.rotate, (parts, turns, rotated, where[1]))
 
 
 def test_more_than_65535_windows(where):

@@ -33,7 +33,7 @@ class PatchEmbed(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = _whole_patches(x, self.proj.in_channels, list(self.patch_size), self.pad)
-        return self.norm(self.proj(x).movedim(1, self.num_axes + 1).contiguous())
+        return self.norm(self.proj(x).movedim(1, self.num_axes + 1))
 
     @torch.jit.ignore
     def dynamic_feat_size(self, img_size: tuple[int, ...]) -> tuple[int, ...]:

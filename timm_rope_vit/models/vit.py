@@ -137,7 +137,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
             x = torch.cat((self.reg_token.expand(x.shape[0], -1, -1), x), dim=1)
         if self.cls_token is not None:
             x = torch.cat((self.cls_token.expand(x.shape[0], -1, -1), x), dim=1)
-        x = self.norm_pre(self.pos_drop(x))
+        x = self.norm_pre(self.pos_drop(x.contiguous()))
         windowed = self._in_windows(layout, x)
         taken: list[Tensor] = []
         for i, block in enumerate(self.blocks):

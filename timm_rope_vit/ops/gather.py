@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .layout import Layout
+from .layout import Layout, Windows
 from .modes import current_mode
 
 
@@ -16,6 +16,8 @@ def into_windows(x: Tensor, layout: Layout) -> Tensor:
         return x
     (count, slots), dim = windows.token_of_slot.shape, x.shape[-1]
     tokens = x.reshape(layout.images, windows.slot_of_token.shape[0], dim)
+    if _is_whole_map(windows):
+        return tokens
     y = _move(tokens, windows.token_of_slot.flatten(), windows.empty, windows.slot_of_token, windows.left_out)
     return y.reshape(layout.images * count, slots, dim)
 
@@ -25,9 +27,16 @@ def out_of_windows(y: Tensor, layout: Layout, x: Tensor) -> Tensor:
     windows = layout.windows
     if windows is None:
         return y
+    if _is_whole_map(windows):
+        return y.reshape(x.shape)
     token_of_slot = windows.token_of_slot.flatten()
     slots = y.reshape(layout.images, token_of_slot.shape[0], x.shape[-1])
     return _move(slots, windows.slot_of_token, windows.left_out, token_of_slot, windows.empty).reshape(x.shape)
+
+
+def _is_whole_map(windows: Windows) -> bool:
+    """A single full window is never shifted, so its tokens stay where they are."""
+    return windows.empty is None and windows.token_of_slot.shape[0] == 1
 
 
 def _move(x: Tensor, index: Tensor, zeroed: Tensor | None, inverse: Tensor, unused: Tensor | None) -> Tensor:

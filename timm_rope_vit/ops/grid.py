@@ -34,7 +34,8 @@ def ravel(coords: Tensor, grid: list[int]) -> Tensor:
 
 def grid_coords(grid: list[int], device: torch.device) -> Tensor:
     """The coordinates of every place, (places, axes)."""
-    along = [_along(torch.arange(side, device=device), axis, len(grid)).expand(grid) for axis, side in enumerate(grid)]
+    steps = torch.arange(sum(grid), device=device)  # one launch for all axes
+    along = [_along(steps[:side], axis, len(grid)).expand(grid) for axis, side in enumerate(grid)]
     return torch.stack(along, dim=-1).flatten(0, -2)
 
 

@@ -8,7 +8,7 @@ from .modes import compute_dtype
 
 def additive(allowed: Tensor, x: Tensor) -> Tensor:
     """A boolean mask as zeros and minus infinities, in the dtype of the logits that `x` will give."""
-    return torch.where(allowed, torch.zeros([1], dtype=compute_dtype(x), device=x.device), float("-inf"))
+    return torch.full_like(allowed, float("-inf"), dtype=compute_dtype(x)).masked_fill(allowed, 0.0)
 
 
 def as_logits(mask: Tensor, x: Tensor, tokens: int) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from .backend import AttentionBackend, RotationBackend, selected
 from .modes import Mode, current_mode
 
+CPU_HAS_BF16 = torch.cpu._is_avx512_bf16_supported()  # every CPU with AMX has this too
 CUDA_GRID_LIMIT = 65_535  # several kernels put the batch and the heads on grid axes of this length
 MAX_DENSE_TOKENS = 600  # up to here the whole bias is small, and one attention call is fastest
 _MAX_WINDOW_TOKENS = 64
@@ -31,6 +32,7 @@ class Facts(NamedTuple):
     trains_qkv: bool
     trains_bias: bool
     masked_windows: int = 0  # per image
+    is_native_bf16: bool = False  # the inputs are bf16, and the CPU has instructions for their products
 
 
 class Path(NamedTuple):
@@ -47,9 +49,13 @@ def observe(
 ) -> Facts:
     """The facts of a call. `bias` is the tensors behind it."""
     mode = current_mode(qkv, angles, *bias)
-    tensors = (qkv.device.type, qkv.dtype.itemsize < 4, qkv.shape[0], qkv.shape[1], qkv.shape[3])
+    device = "cuda" if qkv.is_meta else qkv.device.type  # so that counts on meta tensors are those of a GPU
+    tensors = (device, qkv.dtype.itemsize < 4, qkv.shape[0], qkv.shape[1], qkv.shape[3])
     trains = _trains(qkv, angles), _trains(*bias)
-    return Facts(selected.attention, selected.rotation, mode, *tensors, drop > 0, is_grid_bias, *trains, windows)
+    native = CPU_HAS_BF16 and qkv.dtype == torch.bfloat16
+    return Facts(
+        selected.attention, selected.rotation, mode, *tensors, drop > 0, is_grid_bias, *trains, windows, native
+    )
 
 
 def _trains(*tensors: Tensor | None) -> bool:
@@ -79,7 +85,7 @@ def choose(facts: Facts) -> Path:
         # The fused CPU kernel has no bias gradient, no dropout, and a slow 16-bit backward pass on windows.
         trains_16_bit_window = facts.trains_qkv and facts.is_16_bit and facts.tokens <= _MAX_WINDOW_TOKENS
         if facts.trains_bias or facts.has_dropout or trains_16_bit_window:
-            return Path(rotation, "float32", per_image=per_image)
+            return Path(rotation, "reference" if facts.is_native_bf16 else "float32", per_image=per_image)
     # CUDA's kernels keep no state for the backward pass if only the bias needs one.
     if facts.device == "cuda" and ((facts.trains_bias and not facts.trains_qkv) or facts.heads > CUDA_GRID_LIMIT):
         return Path(rotation, "reference")

@@ -31,92 +31,113 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def rotate(qkv: Tensor, angles: Tensor, kernel: str) -> QKV:
     """`rotate_pairs` by a `"complex"` product, two `"real"` ones or a `"triton"` launch."""
-    if torch.is_grad_enabled() and (qkv.requires_grad or angles.requires_grad):
-        return _Rotation.apply(qkv, angles, kernel)
-    q, k = _turned([qkv[:, :, :2]], angles, [], kernel)[0].unbind(2)
-    return q, k, qkv[:, :, 2]
+    if not torch.is_grad_enabled() or not (qkv.requires_grad or angles.requires_grad):
+        q, k = _turned([qkv[:, :, :2]], _turns(angles, qkv.dtype, kernel), [], kernel)[0].unbind(2)
+        return q, k, qkv[:, :, 2]
+    if kernel == "real" and angles.requires_grad:  # joining the gradients of q and k halves the launches on them
+        qk, v = _Rotation.apply(qkv, angles, kernel, (2, 1))
+        return *qk.unbind(2), v.squeeze(2)
+    q, k, v = _Rotation.apply(qkv, angles, kernel, (1, 1, 1))
+    return q.squeeze(2), k.squeeze(2), v.squeeze(2)
 
 
 class _Rotation(torch.autograd.Function):
-    """It writes a new qkv, so that the old one is freed, and keeps only that, which attention keeps anyway."""
+    """It writes a new qkv, in parts of the given sizes, so that the old one is freed. Attention keeps the new one."""
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, angles: Tensor, kernel: str) -> QKV:
-        q, k, v = _turned([qkv[:, :, :2], qkv[:, :, 2:]], angles, [], kernel)[0].unbind(2)
+    def forward(ctx: Any, qkv: Tensor, angles: Tensor, kernel: str, sizes: tuple[int, ...]) -> tuple[Tensor, ...]:
+        turns = _turns(angles, qkv.dtype, kernel)
+        parts = _turned([qkv[:, :, :2], qkv[:, :, 2:]], turns, [], kernel)[0].split(sizes, dim=2)
         ctx.kernel = kernel
-        ctx.save_for_backward(angles, *(q, k) if angles.requires_grad else ())
-        return q, k, v
+        ctx.save_for_backward(angles, turns, *parts[:-1] if angles.requires_grad else ())
+        return parts
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        angles, *rotated = ctx.saved_tensors
+        angles, turns, *rotated = ctx.saved_tensors
+        grad_angles = None
         if torch.is_grad_enabled():  # only the formula has a derivative
-            grad_qkv = torch.stack(rotate_pairs(torch.stack(grads, dim=2), -angles), dim=2)
-            grad_angles = _angle_gradient(rotated, grads[:2]) if rotated else angles
+            grad_qkv = torch.stack(rotate_pairs(torch.cat(grads, dim=2), -angles), dim=2)
+        elif ctx.kernel == "triton":
+            grad_qkv, grad_angles = _turned(list(grads), -turns, rotated, "triton")
         else:
-            grad_qkv, grad_angles = _turned([grad[:, :, None] for grad in grads], -angles, rotated, ctx.kernel)
-        return grad_qkv, grad_angles.sum_to_size(angles.shape) if rotated else None, None
+            grad_qkv, _ = _turned(list(grads), turns.mT if ctx.kernel == "real" else turns.conj(), [], ctx.kernel)
+        if not rotated:
+            return grad_qkv, None, None, None
+        grad_angles = _angle_gradient(rotated, grads) if grad_angles is None else grad_angles
+        shared = [2] + [axis for axis, size in ((0, angles.shape[0]), (3, angles.shape[2])) if size == 1]
+        return grad_qkv, grad_angles.sum(shared, dtype=angles.dtype).view(angles.shape), None, None
+
+
+def _angle_gradient(rotated: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:
+    """For each rotated pair (y0, y1) with the gradient (g0, g1), it is y0 g1 - y1 g0."""
+    total = None
+    for y, grad in zip(rotated, grads, strict=False):
+        y0, y1, g0, g1 = y[..., 0::2], y[..., 1::2], grad[..., 0::2], grad[..., 1::2]
+        total = (y0 * g1 if total is None else total.addcmul_(y0, g1)).addcmul_(y1, g0, value=-1)
+    assert total is not None
+    return total
+
+
+def _turns(angles: Tensor, dtype: torch.dtype, kernel: str) -> Tensor:
+    """The angles as a kernel takes them: as they are, as complex numbers or as 2 x 2 matrices."""
+    if kernel == "triton":
+        return angles
+    angles = angles.to(torch.promote_types(dtype, torch.float32))[:, :, None]
+    if kernel == "complex":
+        return torch.complex(angles.cos(), angles.sin())  # torch.polar is not vectorised on a CPU
+    phases = _phases if type(angles) is Tensor else _phases.__wrapped__  # a fake tensor must not be kept
+    return (angles[..., None, None] + phases(angles.device, angles.dtype)).cos()
+
+
+@functools.cache
+def _phases(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """With these, one cosine gives [[cos, -sin], [sin, cos]]."""
+    return torch.tensor([[0.0, math.pi / 2], [-math.pi / 2, 0.0]], device=device, dtype=dtype)
 
 
 @torch.library.custom_op("timm_rope_vit::rotate", mutates_args=())
-def _turned(parts: list[Tensor], angles: Tensor, rotated: list[Tensor], kernel: str) -> tuple[Tensor, Tensor]:
+def _turned(parts: list[Tensor], turns: Tensor, rotated: list[Tensor], kernel: str) -> tuple[Tensor, Tensor]:
     """Join `parts` along their third axis, on which q and k are turned, and v, if it follows, is not.
 
-    If `parts` are the gradients of `rotated`, the second result is that of the angles. The kernels write into
-    their results step by step. Inside an operator, neither a compiler nor selective checkpointing sees that.
+    The kernels write their result step by step. In an operator, neither a compiler nor selective checkpointing
+    sees that. If `parts` are the gradients of `rotated`, the Triton kernel also gives the angles' gradient.
     """
-    joined, grad_angles = _outputs(parts, angles, rotated, kernel)
+    joined, grad_angles = _outputs(parts, turns, rotated, kernel)
     if kernel == "triton":
         from .rotation_triton import launch
 
-        launch([x for part in parts for x in part.unbind(2)], angles, rotated, joined, grad_angles)
+        sources = [x for part in parts for x in part.unbind(2)]
+        launch(sources, turns, [part[:, :, 0] for part in rotated], joined, grad_angles)
         return joined, grad_angles
-    pairs = list(zip(parts, joined.split([part.shape[2] for part in parts], dim=2), strict=True))
-    if joined.shape[2] == 3:
-        v, out = pairs.pop()
-        out.copy_(v)
-    (_complex_products if kernel == "complex" else _real_products)(pairs, angles.to(grad_angles.dtype)[:, :, None])
-    return joined, _angle_gradient(rotated, [part[:, :, 0] for part in parts[:2]]) if rotated else grad_angles
+    for i, (x, out) in enumerate(zip(parts, joined.split([part.shape[2] for part in parts], dim=2), strict=True)):
+        if 0 < i == len(parts) - 1:
+            out.copy_(x)
+        else:
+            (_complex_product if kernel == "complex" else _real_products)(x, turns, out)
+    return joined, grad_angles
 
 
-def _outputs(parts: list[Tensor], angles: Tensor, rotated: list[Tensor], kernel: str) -> tuple[Tensor, Tensor]:
+def _outputs(parts: list[Tensor], turns: Tensor, rotated: list[Tensor], kernel: str) -> tuple[Tensor, Tensor]:
     (sequences, tokens, _, heads, head_dim), wide = parts[0].shape, torch.promote_types(parts[0].dtype, torch.float32)
     joined = parts[0].new_empty(sequences, tokens, sum(part.shape[2] for part in parts), heads, head_dim)
-    return joined, joined.new_empty((sequences, tokens, heads, head_dim // 2) if rotated else 0, dtype=wide)
+    return joined, joined.new_empty((sequences, tokens, 1, heads, head_dim // 2) if rotated else 0, dtype=wide)
 
 
 _turned.register_fake(_outputs)
 
 
-def _angle_gradient(rotated: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:
-    """For each rotated pair (y0, y1) with the gradient (g0, g1), it is y0 g1 - y1 g0."""
-    total = rotated[0].new_zeros([1], dtype=torch.promote_types(rotated[0].dtype, torch.float32))
-    for y, grad in zip(rotated, grads, strict=True):
-        total = total.addcmul(y[..., 0::2], grad[..., 1::2]).addcmul_(y[..., 1::2], grad[..., 0::2], value=-1)
-    return total.contiguous()
+def _complex_product(x: Tensor, turns: Tensor, out: Tensor) -> None:
+    holds_complex = x.stride(-1) == 1 and not any(step % 2 for step in (*x.stride()[:-1], x.storage_offset()))
+    if 2 * x.element_size() == turns.element_size() and holds_complex:
+        torch.mul(x.view(turns.dtype), turns, out=out.view(turns.dtype))
+    else:
+        wide = turns.real.new_empty(x.shape).copy_(x)
+        wide.view(turns.dtype).mul_(turns)
+        out.copy_(wide)
 
 
-def _complex_products(pairs: Sequence[tuple[Tensor, Tensor]], angles: Tensor) -> None:
-    turns = torch.complex(angles.cos(), angles.sin())  # torch.polar is not vectorised on a CPU
-    for x, out in pairs:
-        holds_complex = x.stride(-1) == 1 and not any(step % 2 for step in (*x.stride()[:-1], x.storage_offset()))
-        if x.dtype == angles.dtype and holds_complex:
-            torch.mul(x.view(turns.dtype), turns, out=out.view(turns.dtype))
-        else:
-            wide = angles.new_empty(x.shape).copy_(x)
-            wide.view(turns.dtype).mul_(turns)
-            out.copy_(wide)
-
-
-def _real_products(pairs: Sequence[tuple[Tensor, Tensor]], angles: Tensor) -> None:
+def _real_products(x: Tensor, turns: Tensor, out: Tensor) -> None:
     """(a, b) -> a (cos, sin) + b (-sin, cos). There is no complex bf16, and this needs no copy in float32."""
-    phases = _phases if type(angles) is Tensor else _phases.__wrapped__  # a fake tensor must not be kept
-    table = (angles[..., None] + phases(angles.device, angles.dtype)).cos_()  # -sin, cos, sin
-    for x, out in pairs:
-        a, b = x.unflatten(-1, (-1, 2)).split(1, dim=-1)
-        torch.mul(a, table[..., 1:], out=out.unflatten(-1, (-1, 2))).addcmul_(b, table[..., :2])
-
-
-@functools.cache
-def _phases(device: torch.device, dtype: torch.dtype) -> Tensor:
-    return torch.tensor([math.pi / 2, 0.0, -math.pi / 2], device=device, dtype=dtype)
+    a, b = x.unflatten(-1, (-1, 2)).split(1, dim=-1)
+    torch.mul(a, turns[..., 0], out=out.unflatten(-1, (-1, 2))).addcmul_(b, turns[..., 1])

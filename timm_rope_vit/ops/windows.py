@@ -89,15 +89,17 @@ def _plan_by_rolling(
 ) -> tuple[Tensor, Tensor | None]:
     """Do to a map of token numbers what Swin does to its tokens. This takes few operations, but fixed sizes."""
     axes = list(range(len(sides)))
-    token = torch.arange(volume(sides), device=device).view(sides)
+    padded = [side + -side % span[axis] for axis, side in enumerate(sides)]
+    numbers = torch.arange(volume(padded), device=device)
+    token = numbers[: volume(sides)].view(sides)
     padding: list[int] = []
     for axis, side in enumerate(sides):
-        padding = [0, -side % span[axis]] + padding
-    token = F.pad(token, padding, value=-1.0) if sum(padding) > 0 else token
+        padding = [0, padded[axis] - side] + padding
+    token = F.pad(token, padding, value=-1.0) if padded != sides else token
     if not shifted:
         return _partition(token, span), None
     shifts = [-(span[axis] // 2) if side > span[axis] else 0 for axis, side in enumerate(sides)]
-    wraps = [torch.arange(token.shape[axis], device=device) // (token.shape[axis] + shifts[axis]) for axis in axes]
+    wraps = [numbers[:side] // (side + shifts[axis]) for axis, side in enumerate(padded)]
     region = wraps[0]
     for wrap in wraps[1:]:
         region = wrap.add(region[..., None], alpha=2)
