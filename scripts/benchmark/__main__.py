@@ -9,19 +9,21 @@ from pathlib import Path
 
 import timm
 import torch
-from cases import Case, cpu_cases, cuda_cases
+from cases import COUNTED, Case, cpu_cases, cuda_cases, describe_size
+from counts import counts_table
 from growth import growth_table, measure_growth, plot_growth
 from measure import interleaved, matmul_gflops, peak_memory
 from workloads import Workload
 
 from timm_rope_vit import set_attention_backend
+from timm_rope_vit.ops.paths import CPU_HAS_BF16
 
 CUDA_START_LIMIT = 360  # seconds after which no case starts, so that a GPU run ends within eight minutes
 
 
 def label(workload: Workload) -> str:
     kernels = [name for name in (workload.backend, workload.rotation) if name not in ("auto", "torch")]
-    return " + ".join([workload.model, *kernels]) + f" at {workload.size} px"
+    return " + ".join([workload.model, *kernels]) + f", {describe_size(workload)}"
 
 
 def report(case: Case, device: str, budget: float) -> str:
@@ -49,7 +51,7 @@ def usable_backends() -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--only", default="", help='a regular expression on the titles; "growth" is the size sweep')
+    parser.add_argument("--only", default="", help='a regular expression on the titles, "growth" and "counts"')
     parser.add_argument("--seconds", type=float, help="time to spend on each case (default: 20 on CPU, 4 on CUDA)")
     parser.add_argument("--plot", type=Path, help="draw the size sweep here")
     args = parser.parse_args()
@@ -60,12 +62,17 @@ def main() -> None:
     ceilings = [f"{matmul_gflops(args.device, dtype):,.0f}" for dtype in (torch.float32, torch.bfloat16)]
     print(f"{hardware}, torch {torch.__version__}, timm {timm.__version__}.")
     print("Matrix multiply: {} GFLOP/s in float32, {} in bf16. Ratios show their quartiles.\n".format(*ceilings))
+    has_bf16 = on_gpu or CPU_HAS_BF16
+    if not has_bf16:
+        print("This CPU has no native bf16, so those cases are left out.\n")
+    if re.search(args.only, "counts") and not on_gpu:
+        print(counts_table(COUNTED), end="\n\n", flush=True)
     if re.search(args.only, "growth"):
         curves = measure_growth(args.device)
         print(growth_table(curves), end="\n\n", flush=True)
         if args.plot:
             plot_growth(curves, args.plot)
-    for case in cuda_cases(usable_backends()) if on_gpu else cpu_cases():
+    for case in cuda_cases(usable_backends()) if on_gpu else cpu_cases(has_bf16):
         if not re.search(args.only, case.title):
             continue
         if on_gpu and time.perf_counter() - start > CUDA_START_LIMIT:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 from workloads import Workload
 
@@ -20,6 +21,17 @@ SAM, SWINV2, WINDOWED_DINOV2 = (
     "swinv2_relbias_tiny.window16_256_ms_in1k",
     "vit_pyramid_dinov2_small",
 )
+VIT_S = {"embed_dim": 384, "num_heads": 6}
+FAMILIES: list[tuple[Workload, tuple[str, ...]]] = [  # timm's nearest model, and ours
+    (Workload(TIMM_ROPE_VITS[0]), ROPE_VITS[:1]),
+    (Workload(TIMM_ROPE_VITS[1]), ROPE_VITS[1:]),
+    (Workload("beit_base_patch16_224", arguments=VIT_S), ("vit_relbias_small",)),
+    (Workload(TIMM_DINOV2), (WINDOWED_DINOV2,)),
+    (Workload(TIMM_SWIN), SWINS),
+    (Workload("swinv2_tiny_window8_256", 256), ("swinv2_relbias_tiny",)),
+]
+COUNTED = [(name, "torch") for name in (PLAIN_VIT, TIMM_ROPE_VITS[1], *ROPE_VITS, TIMM_SWIN, *SWINS)]
+COUNTED += [(ROPE_VITS[1], "triton"), (SWINS[1], "triton")]
 GROWTH_MODELS = (PLAIN_VIT, TIMM_ROPE_VITS[1], TIMM_BIAS, ROPE_VITS[1], "vit_relbias_small")
 GROWTH_SIZES = (512, 768, 1024, 1620)
 TIMM_BIAS_MAX_SIZE = 1024  # 1,620 px would take six times the memory
@@ -34,20 +46,31 @@ class Case:
     @property
     def title(self) -> str:
         w = self.baseline
-        words = [self.quantity, f"{w.size} px", f"batch {w.batch}", "training" if w.train else "inference"]
-        return ", ".join(words + ["bf16"] * w.bf16 + ["compiled"] * w.compiled) + f", over {w.model}"
+        words = [self.quantity, describe_size(w), f"batch {w.batch}", "training" if w.train else "inference"]
+        words += ["bf16"] * w.bf16 + ["compiled"] * w.compiled + ["no RoPE"] * (w.arguments.get("rope") == "none")
+        return ", ".join(words) + f", over {w.model}"
+
+
+def describe_size(workload: Workload) -> str:
+    if workload.naflex:
+        return "NaFlex"
+    return f"{workload.size} px" if isinstance(workload.size, int) else " x ".join(map(str, workload.size)) + " voxels"
 
 
 def compare(quantity: str, baseline: Workload, *models: str) -> Case:
-    return Case(quantity, baseline, tuple(replace(baseline, model=model) for model in models))
+    return Case(quantity, baseline, tuple(replace(baseline, model=model, arguments={}) for model in models))
 
 
-def cpu_cases() -> Iterator[Case]:
-    for bf16, batch in product((False, True), (8, 64)):
-        yield compare("time", Workload("timm's rotation", batch=batch, bf16=bf16), "our rotation")
-    for bf16, batch, train in product((False, True), (1, 8), (False, True)):
-        rivals = () if bf16 else TIMM_ROPE_VITS
-        yield compare("time", Workload(PLAIN_VIT, batch=batch, train=train, bf16=bf16), *ROPE_VITS, *rivals)
+def cpu_cases(has_bf16: bool) -> Iterator[Case]:
+    """A CPU without native bf16 only emulates it, which says nothing of those that have it."""
+    for bf16 in (False, True) if has_bf16 else (False,):
+        for batch, train in product((1, 8), (False, True)):
+            step: dict[str, Any] = {"batch": batch, "train": train, "bf16": bf16}
+            yield compare("time", Workload(ROPE_VITS[0], arguments={"rope": "none"}, **step), *ROPE_VITS)
+            for theirs, ours in FAMILIES:
+                yield compare("time", replace(theirs, **step), *ours)
+        yield from naflex_cases(bf16)
+        yield from large_image_cases(bf16)
     yield compare("memory", Workload(PLAIN_VIT, 768, 1, train=True), *ROPE_VITS, *TIMM_ROPE_VITS)
     for quantity, size, train in (
         ("memory", 1024, False),
@@ -56,10 +79,26 @@ def cpu_cases() -> Iterator[Case]:
         ("time", 768, True),
     ):
         yield compare(quantity, Workload(TIMM_BIAS, size, 1, train), "vit_relbias_small")
-    for bf16, train in product((False, True), repeat=2):
-        yield compare("time", Workload(TIMM_SWIN, batch=1 if bf16 and train else 8, train=train, bf16=bf16), *SWINS)
-    for bf16 in (False, True):
-        yield from large_image_cases(bf16)
+    for train in (False, True):
+        yield compare("memory", Workload(ROPE_VITS[0], 1024, 1, train, compiled=True), "vit_relbias_small")
+    yield from volume_cases()
+
+
+def naflex_cases(bf16: bool) -> Iterator[Case]:
+    for model, rope in zip((*ROPE_VITS, "vit_relbias_small"), ("axial", "mixed", None), strict=True):
+        unmasked = Workload(model, 256, train=True, bf16=bf16)
+        ours = replace(unmasked, naflex=True)
+        arguments = VIT_S | {"rope_type": rope, "pos_embed": "none", "reg_tokens": 1}
+        theirs = replace(ours, model="naflexvit_base_patch16_gap", arguments=arguments)
+        yield Case("time", unmasked, (ours, theirs) if rope else (ours,))
+
+
+def volume_cases() -> Iterator[Case]:
+    """A cube of 128 voxels, and ten times that."""
+    vit, swin = {"patch_size": (16, 16, 16)}, {"patch_size": (4, 4, 4), "window_size": (4, 4, 4)}
+    for model, arguments in ((ROPE_VITS[1], vit), ("vit_relbias_small", vit), (SWINS[1], swin), (SWINS[2], swin)):
+        cube = Workload(model, (128, 128, 128), 1, arguments=arguments)
+        yield Case("memory", cube, (replace(cube, size=(128, 320, 512)),))
 
 
 def large_image_cases(bf16: bool) -> Iterator[Case]:

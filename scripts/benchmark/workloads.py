@@ -1,67 +1,58 @@
 """One step of work, described by plain values so that a fresh process can rebuild it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from typing import Any
 
 import timm
 import torch
-from timm.layers import apply_rot_embed_cat
+from torch import Tensor
 
 import timm_rope_vit
-from timm_rope_vit.ops.rotation import rotate
 
 Step = Callable[[], object]
+
+NAFLEX_GRIDS = [(16, 16), (12, 21), (21, 12), (10, 25), (14, 18), (18, 14), (13, 13), (8, 24)]  # in 256 slots
 
 
 @dataclass(frozen=True)
 class Workload:
-    model: str  # a registered name, or "timm's rotation" or "our rotation" alone
-    size: int = 224
+    model: str
+    size: int | tuple[int, ...] = 224
     batch: int = 8
     train: bool = False
     bf16: bool = False
     compiled: bool = False
     backend: str = "auto"
     rotation: str = "torch"
+    naflex: bool = False  # a batch of mixed shapes, in place of images
+    arguments: dict[str, Any] = field(default_factory=dict)
 
     def build(self, device: str) -> Step:
         torch.manual_seed(0)
-        work = self._rotate(device) if self.model.endswith("rotation") else self._run_model(device)
-
-        def step() -> None:
-            timm_rope_vit.set_attention_backend(self.backend, rotation=self.rotation)
-            with torch.set_grad_enabled(self.train):
-                work()
-
-        return step
-
-    def _run_model(self, device: str) -> Step:
-        model = timm.create_model(self.model, img_size=self.size, drop_path_rate=0.0, device=device)
+        model = timm.create_model(self.model, img_size=self.size, drop_path_rate=0.0, device=device, **self.arguments)
         model.train(self.train)
         if self.compiled:
             for module in model.modules():  # equal blocks share one graph, so this compiles in seconds
                 if type(module).__name__.endswith("Block"):
                     module.compile(dynamic=False)
-        images = torch.randn(self.batch, 3, self.size, self.size, device=device)
+        sides = (self.size,) * 2 if isinstance(self.size, int) else self.size
+        inputs = naflex_batch(self.batch, device) if self.naflex else torch.randn(self.batch, 3, *sides, device=device)
 
-        def work() -> None:
-            with torch.autocast(device, torch.bfloat16, enabled=self.bf16):
-                logits = model(images)
+        def step() -> None:
+            timm_rope_vit.set_attention_backend(self.backend, rotation=self.rotation)
+            with torch.set_grad_enabled(self.train), torch.autocast(device, torch.bfloat16, enabled=self.bf16):
+                logits = model(inputs)
             if self.train:  # the optimizer is left out: it costs every model the same
                 logits.float().square().mean().backward()
                 model.zero_grad()
 
-        return work
+        return step
 
-    def _rotate(self, device: str) -> Step:
-        """ViT-S's q and k in one block. Both sides start from what their model computes once per image size."""
-        grid = (self.size // 16,) * 2
-        dtype = torch.bfloat16 if self.bf16 else torch.float32
-        qkv = torch.randn(self.batch, 1 + grid[0] * grid[1], 3, 6, 64, device=device, dtype=dtype)
-        if self.model == "our rotation":
-            angles = torch.nn.functional.pad(timm_rope_vit.AxialRope(64, device=device)(grid)[None], (0, 0, 0, 0, 1, 0))
-            return partial(rotate, *qkv.unbind(2)[:2], angles, "complex")
-        table = timm.layers.RotaryEmbeddingCat(64, temperature=100, in_pixels=False, device=device).get_embed(grid)
-        q, k, v = qkv.permute(2, 0, 3, 1, 4)
-        return lambda: [torch.cat((t[:, :, :1], apply_rot_embed_cat(t[:, :, 1:], table)), 2).type_as(v) for t in (q, k)]
+
+def naflex_batch(batch: int, device: str) -> dict[str, Tensor]:
+    grids = torch.tensor([NAFLEX_GRIDS[i % len(NAFLEX_GRIDS)] for i in range(batch)], device=device)
+    slots, width = torch.arange(256, device=device), grids[:, 1:]
+    valid = slots < grids.prod(dim=1, keepdim=True)
+    coords = torch.stack((slots // width, slots % width), dim=2) * valid[:, :, None]
+    return {"patches": torch.randn(batch, 256, 16 * 16 * 3, device=device), "patch_coord": coords, "patch_valid": valid}
