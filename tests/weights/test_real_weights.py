@@ -38,12 +38,19 @@ def assert_within_a_thousandth(ours, theirs):
     assert_close(ours, theirs, rtol=0, atol=1e-3)
 
 
+def inflated_on_a_still_clip(model, images):
+    """The model with patches two frames deep, and the images as clips of two frames."""
+    return convert(model, patch_size=(2, *model.patch_embed.patch_size)), torch.stack((images, images), dim=2)
+
+
 def test_microsofts_swin_loads_by_name_and_adapts():
     model = timm.create_model("swin_relbias_tiny.ms_hf_in1k", pretrained=True).eval()
     theirs, x = transformers.AutoModelForImageClassification.from_pretrained(SWIN), pixels(model, SWIN)
     assert_within_a_thousandth(model(x), theirs(x).logits)
     converted = convert(SWIN, rope="mixed")
     assert_within_a_thousandth(converted(x), theirs(x).logits)
+    inflated, clip = inflated_on_a_still_clip(model, x)
+    assert_within_a_thousandth(inflated(clip), theirs(x).logits)
     assert timm.data.resolve_model_data_config(converted) == timm.data.resolve_model_data_config(model)
     assert converted.pretrained_cfg["license"] == model.pretrained_cfg["license"] == "apache-2.0"
 
@@ -57,6 +64,8 @@ def test_googles_vit_names_the_same_class(cli, tmp_path):
     model, theirs = convert(VIT, rope="mixed"), transformers.AutoModelForImageClassification.from_pretrained(VIT)
     x = pixels(model, VIT)
     assert_within_a_thousandth(model(x), logits := theirs(x).logits)
+    inflated, clip = inflated_on_a_still_clip(model, x)
+    assert_within_a_thousandth(inflated(clip), logits)
     PHOTO.save(tmp_path / "flower.png")
     code, printed, errors = cli("predict", VIT, tmp_path / "flower.png", "--json")
     assert (code, errors) == (0, "")
@@ -73,6 +82,8 @@ def test_dinov2_keeps_its_features_unless_rope_starts_at_full_strength():
         expected = theirs(images).last_hidden_state
         for ours in (model, windowed):
             assert_within_a_thousandth(ours.forward_features(images), expected)
+    inflated = convert(DINOV2, patch_size=(2, 14, 14))
+    assert_within_a_thousandth(inflated.forward_features(torch.stack((x, x), dim=2)), theirs(x).last_hidden_state)
     with pytest.warns(UserWarning, match="needs fine-tuning"):
         rotated = convert(theirs, rope="axial", exact=False)
     assert rotated.pretrained_cfg["license"] == "apache-2.0"

@@ -1,19 +1,30 @@
-"""Bring a pretrained timm or transformers model over, optionally adding an encoding, and write it as a Hub folder."""
+"""Bring a pretrained model over, optionally adding an encoding or a third axis, and write it as a Hub folder."""
 
 import argparse
 from pathlib import Path
 from typing import Any
 
+from .arguments import positive
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", help="a timm model name, or a timm or transformers folder or Hub id")
+    parser.add_argument(
+        "source", help="a timm name, swin3d_t, swin3d_s, swin3d_b, or a timm or transformers folder or Hub id"
+    )
     parser.add_argument("out", type=Path, help="the folder to write")
     parser.add_argument("--rope", choices=("mixed", "axial", "none"), help="mixed is exact (default: the source's)")
-    parser.add_argument("--rel-bias", choices=("table", "none"), help="table is exact (default: the source's)")
+    parser.add_argument("--rel-bias", choices=("table", "alibi", "none"), help="table is exact (default: the source's)")
     parser.add_argument("--abs-pos", action=argparse.BooleanOptionalAction, help="add or drop the absolute embedding")
     parser.add_argument("--window-size", type=int, metavar="PATCHES", help="attend within windows; 0 is no windows")
     parser.add_argument("--global-attn-indexes", type=int, nargs="*", metavar="BLOCK", help="blocks with no windows")
     parser.add_argument("--pyramid", action=argparse.BooleanOptionalAction, help="give features at strides 4 to 32")
+    parser.add_argument(
+        "--patch-size",
+        type=positive,
+        nargs=3,
+        metavar=("DEPTH", "HEIGHT", "WIDTH"),
+        help="inflate an image model into one for clips and volumes",
+    )
     parser.add_argument("--inexact", action="store_true", help="allow a change that needs fine-tuning afterwards")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is already there")
 
@@ -26,14 +37,21 @@ def run(args: argparse.Namespace) -> int:
     from timm_rope_vit.weights.timm_parts import drop_rates
 
     check_destination(args.out, args.overwrite)
-    options = ("rope", "rel_bias", "abs_pos", "window_size", "global_attn_indexes", "pyramid")
+    options = ("rope", "rel_bias", "abs_pos", "window_size", "global_attn_indexes", "pyramid", "patch_size")
     model: Any = convert(args.source, **{name: getattr(args, name) for name in options}, exact=not args.inexact)
-    outcome = "It may need fine-tuning." if args.inexact else "It computes the same function."
-    if args.window_size and not args.inexact:
-        outcome = "It computes the same function on images of the source's size."
+    outcome = _outcome(args)
     base_model = hub_id(args.source)
     origin = base_model or Path(args.source.removeprefix("local-dir:")).resolve().name  # never the whole local path
     summary = f"Converted from {as_text(origin)}. {outcome}"
     write_folder(model, args.out, Provenance(summary, base_model), overwrite=args.overwrite, rates=drop_rates(model))
     print(f"Wrote and verified {args.out}, a {model.pretrained_cfg['architecture']}. {outcome}")
     return 0
+
+
+def _outcome(args: argparse.Namespace) -> str:
+    if args.inexact:
+        return "It may need fine-tuning."
+    where = " on images of the source's size" if args.window_size else ""
+    if args.patch_size:
+        return f"On a still clip that is one patch deep, it computes what the source does{where}."
+    return f"It computes the same function{where}."

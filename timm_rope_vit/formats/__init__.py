@@ -3,7 +3,7 @@
 To add a format, describe it as a `Format` in a file of its own, and list it here.
 """
 
-from . import sam, swin, vit
+from . import sam, swin, video_swin, vit
 from .format import Format
 from .transformers import beit, clip, dinov2, dinov3, siglip
 from .transformers import sam as transformers_sam
@@ -25,6 +25,7 @@ FORMATS = (
     siglip.SIGLIP,
     swin.SWIN,
     swin.SWINV2,
+    video_swin.VIDEO_SWIN,
     sam.SAM,
     vit.NAVER_MIXED,
     vit.TIMM_MIXED,

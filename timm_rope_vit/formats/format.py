@@ -17,7 +17,7 @@ Size = tuple[int, int]
 class Target:
     """The model that the weights are going into."""
 
-    args: Args  # with `window_size` as one (height, width) per stage
+    args: Args  # with `window_size` as one window per stage
     trained_size: Size  # the image size that the weights are said to have been trained at
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .format import Size, State
 
+STEM = "patch_embed.proj.weight"
 TABLE = "relative_position_bias_table"  # the flat (offsets, heads) table, under its usual name
 # Buffers that follow from the grid.
 DERIVED = r"(freqs_t_[xy]|rope_t_[xy]|attn_mask|relative_position_index|relative_coords_table)$"

@@ -5,16 +5,17 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from timm.layers import resample_patch_embed
-from timm.models import clean_state_dict
+from timm.models import adapt_input_conv, clean_state_dict
+from torch import Tensor
 
 from ..formats import FORMATS
 from ..formats.format import Format, State, Target
+from ..formats.tensors import STEM
+from ..layers.distance import DistanceBias
+from ..layers.patch_embed import resample_kernel
 from ..own_format import size_buffer
 from .backbone import Backbone
 from .conventions import Request
-
-_STEM = "patch_embed.proj.weight"
 
 
 def filter_checkpoint(checkpoint: dict[str, Any], model: Backbone, request: Request) -> State:
@@ -31,19 +32,26 @@ def filter_checkpoint(checkpoint: dict[str, Any], model: Backbone, request: Requ
     cfg: Any = model.pretrained_cfg
     own, windows = model.state_dict(), getattr(model, "window_sizes", None)
     found, state = _unwrap(state)
+    _check_axes(found.rename(state) if found else state, model)
     if found and found.backbone == ("swin" if windows else "vit"):
         args = request.trained_with(cfg) | {"window_size": windows}
         state = found.translate(state, Target(args, cfg["input_size"][1:]))
 
-    if "patch_size" in request.named and _STEM in state and state[_STEM].shape[2:] != own[_STEM].shape[2:]:
-        state[_STEM] = resample_patch_embed(state[_STEM], list(model.patch_embed.patch_size))
+    if "patch_size" in request.named and STEM in state and state[STEM].shape[2:] != own[STEM].shape[2:]:
+        state[STEM] = resample_kernel(state[STEM], model.patch_embed.patch_size)
+    if "in_chans" in request.named and STEM in state and state[STEM].ndim == 5:
+        state[STEM] = _with_channels(state[STEM], model.in_chans)
+        cfg["input_size"] = (model.in_chans, *cfg["input_size"][1:])  # which tells timm that this is done
     if "window_size" in request.named:  # the tables then stretch as they load; RoPE's training grid stays
         for key in state:
             if (match := re.fullmatch(r"layers\.(\d+)\..*\.window", key)) and key in own and windows:
                 state[key] = size_buffer(windows[int(match[1])])
     if "global_pool" in request.named:
         _change_pooling(state, own)
-    check_keys(state, own)
+    added = _added_distance_bias(state, model) if "rel_bias" in request.named else {}
+    check_keys(state := state | added, own)
+    if added:
+        warnings.warn('These weights were trained without rel_bias="alibi", so they need fine-tuning.', stacklevel=2)
     if found:
         request.check_conventions(found, cfg)
     _check_classifier(state, own, cfg)
@@ -91,6 +99,29 @@ def _models_in(state: State, prefix: str) -> Iterator[tuple[str, Format, State]]
     for child in dict.fromkeys(key[: key.index(".") + 1] for key in state if "." in key):
         inner = {key.removeprefix(child): tensor for key, tensor in state.items() if key.startswith(child)}
         yield from _models_in(inner, prefix + child)
+
+
+def _check_axes(state: State, model: Backbone) -> None:
+    patch, saved = model.patch_embed.patch_size, tuple(state[STEM].shape[2:]) if STEM in state else ()
+    if (len(saved), len(patch)) == (2, 3):
+        raise ValueError(
+            f"These weights are an image model's, but patch_size={patch} has three axes. Load the image model, "
+            f"and inflate it with timm_rope_vit.convert(model, patch_size={(patch[0], *saved)})."
+        )
+    if (len(saved), len(patch)) == (3, 2):
+        raise ValueError(f"These weights have three axes. Pass patch_size={saved}, and a Swin's window_size too.")
+
+
+def _with_channels(kernel: Tensor, channels: int) -> Tensor:
+    """timm adapts the channels of a two-axis kernel only, and would leave a three-axis stem random."""
+    return adapt_input_conv(channels, kernel.flatten(2, 3), kernel.shape[1]).unflatten(2, kernel.shape[2:4])
+
+
+def _added_distance_bias(state: State, model: Backbone) -> State:
+    """The distance bias has nothing to learn, so where the checkpoint lacks it, the model's own buffers serve."""
+    biases = {f"{name}.": module for name, module in model.named_modules() if isinstance(module, DistanceBias)}
+    own = {key: tensor for prefix, bias in biases.items() for key, tensor in bias.state_dict(prefix=prefix).items()}
+    return own if own.keys().isdisjoint(state) else {}
 
 
 def _change_pooling(state: State, own: State) -> None:

@@ -1,5 +1,6 @@
-"""Bring a timm or transformers model over, and add a position encoding, without changing what it computes."""
+"""Bring a model over, and add a position encoding or a third axis, without changing what it computes."""
 
+import operator
 import os
 import warnings
 from collections.abc import Sequence
@@ -9,18 +10,20 @@ import torch
 from timm.layers import get_device_dtype
 from torch import nn
 
-from ..formats.format import Args, Size, State
-from ..layers.checks import as_window
+from ..formats.format import Args, State
+from ..formats.tensors import STEM
+from ..layers.checks import as_size
 from ..models.arguments import VitArguments, WindowSize
-from ..models.evaluating import evaluating
+from ..models.backbone import Backbone
 from ..models.loading import check_keys
 from ..models.swin import windows_per_stage
 from .describe import describe
 from .description import Description
-from .from_transformers import describe_live, is_transformers_model, outputs_to_compare
-from .sources import open_source
+from .from_transformers import describe_live, is_transformers_model
+from .inflate import inflate, rope_for_depth
+from .sources import open_for_conversion
+from .verify import verify
 
-_TOLERANCE = 2e-4
 _SLOT_KEYS = {"rope": ".rope.", "rel_bias": ".rel_bias.", "abs_pos": "pos_embed"}
 _IDENTITY_AT_ZERO = {"rope": "mixed", "rel_bias": "table", "abs_pos": True}
 
@@ -34,43 +37,47 @@ def convert(
     window_size: WindowSize | None = None,
     global_attn_indexes: Sequence[int] | None = None,
     pyramid: bool | None = None,
+    patch_size: Sequence[int] | None = None,
     exact: bool = True,
 ) -> nn.Module:
-    """Copy a ViT or Swin of timm or transformers into one of our registered models.
+    """Copy a ViT or Swin of timm or transformers, or torchvision's Video Swin, into one of our registered models.
 
     The copy has the source's weights, dropout rates, preprocessing, labels and licence. It is checked
-    against the source on one random image, except for transformers' files, which we read without running
+    against the source on one random input, except for transformers' files, which we read without running
     transformers. The source is left untouched.
 
     Args:
-        model: The source: a timm model, a transformers model or one of ours, or the name, Hub id or
+        model: The source: a model of timm, transformers, torchvision or ours, or the name, Hub id or
             folder of one, which is loaded with its weights and gives a model in eval mode.
         rope: `"mixed"` adds learned frequencies that start at zero, or frees the source's axial ones.
             None keeps what the source has, as for the next five.
-        rel_bias: `"table"` adds a bias that starts at zero.
+        rel_bias: `"table"` adds a bias that starts at zero. `"alibi"` adds the distance bias, which is not exact.
         abs_pos: True adds an absolute embedding that starts at zero.
         window_size: Limits a ViT's attention to windows of this many patches, and 0 lifts the limit. An image
             that fits one window gives the source's output, so this is exact if the source's `img_size` fits.
             Changing the window of a Swin or of SAM is never exact.
         global_attn_indexes: The blocks of a ViT that have no windows.
         pyramid: True makes `features_only` give a ViT's maps at strides 4, 8, 16 and 32, once it is saved.
+        patch_size: (depth, height, width) inflates an image model into one for clips and volumes. With the
+            source's own height and width, a still clip that is one patch deep gives the image's output.
+            `rope` then defaults to `"mixed"`, which learns the new axis.
         exact: False allows a request that changes the function, such as adding axial RoPE or
             dropping an encoding. The result then needs fine-tuning.
 
     Raises:
         ValueError: The source uses an option that we lack, or the request cannot be exact.
     """
-    opened = model if isinstance(model, nn.Module) else open_source(os.fspath(model))
-    if isinstance(opened, nn.Module):
-        live, source = opened, describe_live(opened) if is_transformers_model(opened) else describe(opened)
-    else:
-        live, source = None, opened
+    live, source = _open(model)
+    inflated_patch = _inflated_patch(source, patch_size)
+    is_inflated = inflated_patch is not None
+    if inflated_patch is not None:
+        source, rope = inflate(source, inflated_patch), rope_for_depth(source, rope)
     requested = {"rope": rope, "rel_bias": rel_bias, "abs_pos": abs_pos}
     changes = {slot: value for slot, value in requested.items() if value not in (None, source.args[slot])}
     layout = {"window_size": window_size, "global_attn_indexes": global_attn_indexes, "pyramid": pyramid}
     layout = {name: value for name, value in layout.items() if value is not None}
     _check_layout(source, layout)
-    converted: nn.Module = source.create(
+    converted: Backbone = source.create(
         pretrained=False, **changes, **layout, **({} if live is None else get_device_dtype(live))
     )
 
@@ -80,7 +87,8 @@ def convert(
         for slot, value in changes.items()
         if not _is_exact(slot, source.args[slot], value)
     ]
-    if _windows(source.args, converted) != _windows(source.args | layout, converted):
+    grid, axes = converted.patch_embed.grid_size, slice(int(is_inflated), None)  # any window covers a depth of one
+    if _windows(source.args, grid, axes) != _windows(source.args | layout, grid, axes):
         asked = " and ".join(f"{name}={value}" for name, value in layout.items() if name != "pyramid")
         losses.append(f"At the source's img_size of {source.args['img_size']}, {asked} changes what each patch sees")
     if losses and exact:
@@ -91,8 +99,29 @@ def convert(
     if losses:
         warnings.warn(f"{'. '.join(losses)}. The converted model needs fine-tuning.", stacklevel=2)
     elif live is not None and not next(live.parameters()).is_meta:
-        _verify(live, converted)
+        verify(live, converted, is_inflated)
     return converted.train(live is not None and live.training)
+
+
+def _open(model: nn.Module | str | os.PathLike[str]) -> tuple[nn.Module | None, Description]:
+    """The source as a module, unless it is transformers' files, and its description."""
+    opened = model if isinstance(model, nn.Module) else open_for_conversion(os.fspath(model))
+    if isinstance(opened, Description):
+        return None, opened
+    return opened, describe_live(opened) if is_transformers_model(opened) else describe(opened)
+
+
+def _inflated_patch(source: Description, patch_size: Sequence[int] | None) -> tuple[int, ...] | None:
+    """The checked `patch_size`, or None if the source keeps its own."""
+    own = tuple(source.state[STEM].shape[2:])
+    if patch_size is None or (isinstance(patch_size, Sequence) and tuple(patch_size) == own):
+        return None
+    if len(own) == 3 or not isinstance(patch_size, Sequence) or len(patch_size) != 3:
+        raise ValueError(
+            f"patch_size inflates an image model, and takes (depth, height, width). This source's patches are {own}; "
+            f"to make them {patch_size}, call set_input_size(patch_size=...) on the converted model."
+        )
+    return as_size("patch_size", patch_size, axes=3)
 
 
 def _is_exact(slot: str, old: object, new: object) -> bool:
@@ -106,13 +135,12 @@ def _check_layout(source: Description, layout: Args) -> None:
         raise ValueError("Without windows every block is global. Pass window_size too, or no global_attn_indexes.")
 
 
-def _windows(args: Args, model: Any) -> Sequence[Size | None]:
-    """The window of each stage or block under these arguments; None where it shows the model's whole grid."""
+def _windows(args: Args, grid: Sequence[int], axes: slice) -> Sequence[Sequence[int] | None]:
+    """Along `axes`, the window of each stage or block under these arguments; None where it shows the whole grid."""
     if "depths" in args:
-        return windows_per_stage(args["window_size"], len(args["depths"]))
-    window = as_window(args["window_size"]) if args.get("window_size") else None
-    rows, columns = model.patch_embed.grid_size
-    if window and args.get("window_mode") != "padded" and rows <= window[0] and columns <= window[1]:
+        return [window[axes] for window in windows_per_stage(args["window_size"], len(args["depths"]), len(grid))]
+    window = as_size("window_size", args["window_size"], len(grid))[axes] if args.get("window_size") else None
+    if window and args.get("window_mode") != "padded" and all(map(operator.le, grid[axes], window)):
         window = None
     return [window if is_windowed else None for is_windowed in VitArguments(**args).windowed_blocks()]
 
@@ -131,21 +159,3 @@ def _with_new_encodings(source: Description, changes: dict[str, Any], fresh: Sta
             else:
                 state[key] = tensor
     return state
-
-
-def _verify(source: nn.Module, converted: Any) -> None:
-    """Catch what reading the modules cannot see, such as a patched `forward` or a hook."""
-    shape = (1, converted.in_chans, *converted.patch_embed.img_size)
-    images = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(**get_device_dtype(source))
-    with torch.no_grad(), evaluating(source), evaluating(converted):
-        if is_transformers_model(source):
-            expected, actual = outputs_to_compare(source, converted, images)
-        else:
-            expected, actual = source(images), converted(images)
-    tolerance = max(_TOLERANCE, 16 * torch.finfo(images.dtype).eps) * max(1.0, expected.abs().max().item())
-    error = (actual.float() - expected.float()).abs().max().item() if actual.shape == expected.shape else float("inf")
-    if not error <= tolerance:
-        raise ValueError(
-            f"The converted model differs from the source by {error:.2g}, so the source does something that its "
-            "modules do not show. Remove its hooks and patches, and convert it in float32."
-        )

@@ -1,4 +1,4 @@
-"""Read a timm model, or one of ours, as our arguments and our state dict, or name the option that we lack.
+"""Read a timm or torchvision model, or one of ours, as our arguments and state dict, or name the option that we lack.
 
 Everything is read from the modules, not from the model's name, so it works on the meta device and
 on models built with any arguments.
@@ -7,12 +7,14 @@ on models built with any arguments.
 from typing import Any
 
 from timm.models import swin_transformer, swin_transformer_v2
+from torchvision.models.video import SwinTransformer3d
 
 from ..formats.format import Target, require
 from ..formats.swin import SWIN, SWINV2, V2_ARGS
 from ..models.backbone import Backbone
 from .description import Description
 from .folder import model_arguments
+from .from_torchvision import describe_video_swin
 from .timm_parts import activation, carried_cfg, drop_rates, shared_args
 from .timm_vit import VITS, describe_vit
 
@@ -23,13 +25,15 @@ def describe(model: Any) -> Description:
         return Description("swin" if "depths" in args else "vit", args, dict(model.state_dict()), carried_cfg(model))
     if type(model) in (swin_transformer.SwinTransformer, swin_transformer_v2.SwinTransformerV2):
         return _swin(model)
+    if type(model) is SwinTransformer3d:
+        return describe_video_swin(model)
     require(not hasattr(model, "dist_token"), "a distillation token")
     if type(model) in VITS:
         return describe_vit(model)
     raise ValueError(
         f"Cannot convert a {type(model).__name__}. convert takes timm's VisionTransformer, Beit, Eva, "
-        "VisionTransformerRelPos, VisionTransformerSAM, SwinTransformer and SwinTransformerV2, and transformers' "
-        "models, whole and unwrapped, or a name, Hub id or folder."
+        "VisionTransformerRelPos, VisionTransformerSAM, SwinTransformer and SwinTransformerV2, torchvision's "
+        "SwinTransformer3d, and transformers' models, whole and unwrapped, or a name, Hub id or folder."
     )
 
 

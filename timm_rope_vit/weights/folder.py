@@ -71,8 +71,11 @@ def model_arguments(model: Backbone) -> dict[str, Any]:
 
 @torch.no_grad()
 def probe(model: nn.Module, input_size: tuple[int, int, int]) -> Tensor:
-    """The outputs for a fixed random image, which must be finite."""
-    outputs: Tensor = model(torch.randn(1, *input_size, generator=torch.Generator().manual_seed(0)))
+    """The outputs for a fixed random image, or a clip of such frames that is two patches deep. They must be finite."""
+    channels, *sides = input_size
+    patch = model.patch_embed.patch_size if isinstance(model, Backbone) else ()
+    depth = [2 * side for side in patch[:-2]]
+    outputs: Tensor = model(torch.randn(1, channels, *depth, *sides, generator=torch.Generator().manual_seed(0)))
     if not outputs.isfinite().all():
         raise ValueError("The model's outputs are not finite, so nothing was written. Did training diverge?")
     return outputs

@@ -37,21 +37,21 @@ def describe_live(model: Any) -> Description:
     return _describe(_family(config), config, dict(model.state_dict()), _origin(model.name_or_path))
 
 
-def outputs_to_compare(source: Any, converted: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-    """What a live model and our copy of it should agree on: the head's output, or without one the last features."""
+def outputs_to_compare(source: Any, images: Tensor, converted: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """What a live model on `images` and our copy on `x` should agree on: the head's output, or the last features."""
     if source.config.model_type.startswith("sam"):
         encoder = getattr(source, "vision_encoder", source)
-        return encoder(images, return_dict=True).last_hidden_state, converted.forward_features(images)
+        return encoder(images, return_dict=True).last_hidden_state, converted.forward_features(x)
     if not converted.num_classes:
         tower = source if hasattr(source, "embeddings") else getattr(source, "vision_model", source.base_model)
         outputs = tower(images, return_dict=True)
         if "last_hidden_state" not in outputs:
             raise ValueError(f"Cannot convert a {type(source).__name__}. Load it with AutoModel, or give its folder.")
-        return outputs.last_hidden_state, converted.forward_features(images).flatten(1, -2)
+        return outputs.last_hidden_state, converted.forward_features(x).flatten(1, -2)
     if hasattr(source, "visual_projection"):
         pooled = source.vision_model(images, return_dict=True).pooler_output
-        return source.visual_projection(pooled), converted(images)
-    return source(pixel_values=images, return_dict=True).logits, converted(images)
+        return source.visual_projection(pooled), converted(x)
+    return source(pixel_values=images, return_dict=True).logits, converted(x)
 
 
 def _family(config: Config) -> Format:

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from .description import Description
+from .from_torchvision import VIDEO_SWINS, load_video_swin
 from .from_transformers import describe_saved
 from .repository import Repository
 
@@ -39,6 +40,8 @@ def timm_name(source: str) -> str:
 
 def hub_id(source: str) -> str | None:
     """Where on the Hub the source's weights are, unless they are local."""
+    if _is_video_swin(source):
+        return None
     scheme, _, name = timm_name(source).partition(":")
     if scheme in ("hf-hub", "local-dir"):
         return name.partition("@")[0] if scheme == "hf-hub" else None
@@ -73,6 +76,15 @@ def open_source(source: str, **model_args: Any) -> nn.Module | Description:
                 return describe_saved(repository, config)
         model: nn.Module = timm.create_model(name, pretrained=True, **model_args)
     return model.eval()
+
+
+def open_for_conversion(source: str) -> nn.Module | Description:
+    """As `open_source`, and also torchvision's Video Swin by its name."""
+    return load_video_swin(source) if _is_video_swin(source) else open_source(source)
+
+
+def _is_video_swin(source: str) -> bool:
+    return source in VIDEO_SWINS and not Path(source).exists()
 
 
 @contextmanager
