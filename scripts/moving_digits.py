@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from timm_rope_vit import convert
 
 FRAMES, SIDE, SPEED = 4, 12, 2  # the speed is in pixels per frame
-STEPS, BATCH, HELD_OUT, TEST_CLIPS = 400, 32, 397, 2000
+STEPS, BATCH, HELD_OUT, TEST_CLIPS = 300, 32, 397, 2000
 PATCH = (1, 4, 4)  # one frame deep, so the stem cannot see motion, and attention has to
 SHARED = {"in_chans": 1, "num_classes": 2, "embed_dim": 64, "global_pool": "avg", "drop_path_rate": 0.0}
+SHARED["qk_norm"] = True  # so narrow a model starts with logits near zero otherwise, and some seeds stall
 VIT = SHARED | {"depth": 2, "num_heads": 2, "init_values": 0}
-SWIN = SHARED | {"depths": [2], "num_heads": [2], "window_size": (2, 3, 3)}
+SWIN = SHARED | {"depths": [2], "num_heads": [2], "window_size": (FRAMES, 3, 3)}
 FOR_CLIPS = {"patch_size": PATCH, "img_size": (FRAMES, SIDE, SIDE)}
 MODELS = {
     "vit": lambda: timm.create_model("vit_rope_mixed_tiny", **VIT, **FOR_CLIPS),

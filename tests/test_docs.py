@@ -12,7 +12,7 @@ README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
 PAGES = {page.name: page for page in (README, *MANUAL)}
 CHECKED_FURTHER = {"README.md", "large-images.md", "sam.md"}  # below, and in test_sam_recipe.py
 RUNNABLE = [name for name, page in PAGES.items() if "```python" in page.read_text() and name not in CHECKED_FURTHER]
-COSTLY = {"convert.md", "integrations.md"}
+COSTLY = {"convert.md", "integrations.md", "video.md"}
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,11 @@ def test_a_clip_moves_as_its_label_says_and_a_shuffled_one_holds_four_of_its_pla
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize(("shuffle", "low", "high"), [(False, 95, 100), (True, 45, 55)])
-def test_a_vit_tells_the_direction_only_from_frames_in_order(shuffle, low, high):
-    assert low <= moving_digits.train_and_score(moving_digits.MODELS["vit"](), shuffle, steps=200) <= high
+@pytest.mark.parametrize("name", moving_digits.MODELS)
+def test_each_model_learns_the_direction(name):
+    assert moving_digits.train_and_score(moving_digits.MODELS[name]()) >= 95
+
+
+@pytest.mark.ci
+def test_a_bag_of_frames_is_at_chance():
+    assert 45 <= moving_digits.train_and_score(moving_digits.MODELS["vit"](), shuffle=True) <= 55

@@ -86,6 +86,12 @@ def test_everything_that_could_tell_time_gets_a_gradient(name):
     assert all(gradient[2].all() for gradient in gradients(model(torch.randn(2, 3, 4, 16, 16)), freqs))
 
 
+@pytest.mark.parametrize("name", ["vit_relbias_tiny", "swin_rope_axial_tiny"])
+def test_it_sees_the_order_of_frames_from_the_start(name):
+    model, x = inflated(small(name), 1), torch.randn(2, 3, 4, 16, 16)
+    assert (model(x) - model(x.flip(2))).abs().max() > 1e-3
+
+
 def test_another_patch_width_must_be_explicit():
     model = small("vit_relbias_tiny", abs_pos=True)
     with pytest.raises(ValueError, match=r"resamples the source's stem, which \(2, 4, 4\) would keep.*exact=False"):

@@ -20,7 +20,7 @@ from ..models.swin import windows_per_stage
 from .describe import describe
 from .description import Description
 from .from_transformers import describe_live, is_transformers_model
-from .inflate import inflate, rope_for_depth
+from .inflate import inflate, rope_for_depth, start_depth_frequencies
 from .sources import open_for_conversion
 from .verify import verify
 
@@ -96,6 +96,8 @@ def convert(
     state = _with_new_encodings(source, changes, converted.state_dict())
     check_keys(state, converted.state_dict())
     converted.load_state_dict(state)
+    if is_inflated:
+        start_depth_frequencies(converted)
     if losses:
         warnings.warn(f"{'. '.join(losses)}. The converted model needs fine-tuning.", stacklevel=2)
     elif live is not None and not next(live.parameters()).is_meta:

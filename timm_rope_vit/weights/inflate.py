@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import torch.nn.functional as F
 from einops import repeat
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..formats.format import Args
 from ..formats.tensors import STEM
 from ..layers.checks import as_size
 from ..layers.patch_embed import resample_kernel
+from ..layers.rope import MixedRope, axial_frequencies
 from ..models.swin import windows_per_stage
 from .description import Description
 
@@ -43,6 +44,16 @@ def rope_for_depth(source: Description, requested: str | None) -> str:
             "Leave out rope, and they become the start of mixed RoPE."
         )
     return requested or "mixed"
+
+
+def start_depth_frequencies(model: nn.Module) -> None:
+    """Give mixed RoPE the depth frequencies of axial RoPE. On a clip one patch deep, they turn nothing.
+
+    From zero they would hardly train: a model that is blind to the order of frames sits on a plateau.
+    """
+    for rope in model.modules():
+        if isinstance(rope, MixedRope):
+            rope.freqs.detach()[-1].copy_(axial_frequencies(rope.head_dim, rope.theta, rope.axes, num_axes=3)[-1])
 
 
 def _check_inflatable(args: Args) -> None:
