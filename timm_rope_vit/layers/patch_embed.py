@@ -106,9 +106,7 @@ def _whole_patches(x: Tensor, channels: int, patch_size: list[int], pad: bool) -
     padding: list[int] = []  # a negative amount crops
     for axis, patch in enumerate(patch_size):
         padding = [0, _count(sides[axis], patch, pad) * patch - sides[axis]] + padding
-    if is_dynamic(sides):
-        # Unless its input has channels last, Inductor compiles a convolution's backward pass anew for other sizes.
-        if len(sides) == 2:
-            return F.pad(x, padding).contiguous(memory_format=torch.channels_last)
-        return F.pad(x, padding).contiguous(memory_format=torch.channels_last_3d)
-    return F.pad(x, padding) if sum(padding) != 0 else x
+    x = F.pad(x, padding) if is_dynamic(sides) or sum(padding) != 0 else x
+    # With channels last, the convolution writes tokens that need no transposing, and Inductor compiles its
+    # backward pass once for all sizes. `memory_format` would say the same, but vmap refuses it.
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)

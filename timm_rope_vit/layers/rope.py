@@ -153,19 +153,19 @@ def _angles(
     # Integers are cast by the product itself, which saves an operation.
     places = places.to(freqs.dtype) if places.is_floating_point() or rule != "index" else places
     angles = places  # replaced on the first turn
-    along_axes = freqs.unbind(0)
+    along_axes, at_axes = freqs.unbind(0), places.unsqueeze(-1).unsqueeze(-1).unbind(-3)
     for i, along in enumerate(along_axes):
         axis = len(along_axes) - 1 - i
-        at = places[..., axis, None]
+        at = at_axes[axis]  # (..., 1, 1)
         if rule != "index":
             side = own_side(grid, extents, axis, at.device)
-            side = side if at.ndim == 3 else side.flatten()
+            side = side[..., None] if at.ndim == 4 else side.flatten()
             if rule == "centered":
                 at = 2 * math.pi * (2 * (at + 0.5) / side - 1)
             elif train_grid is not None:
                 at = at * train_grid[axis].round() / side
         # Broadcast products, because autocast would run a matrix product in 16 bits.
-        angles = at[..., None] * along if i == 0 else torch.addcmul(angles, at[..., None], along)
+        angles = at * along if i == 0 else torch.addcmul(angles, at, along)
     if rule == "centered" and num_prefix > 0:  # under the other rules the origin, where they lie, does not turn
         return angles * (torch.arange(angles.shape[1], device=angles.device) >= num_prefix)[:, None, None]
     return angles

@@ -32,8 +32,10 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def rotate(qkv: Tensor, angles: Tensor, kernel: str) -> QKV:
     """`rotate_pairs` by a `"complex"` product, two `"real"` ones or a `"triton"` launch."""
     if not torch.is_grad_enabled() or not (qkv.requires_grad or angles.requires_grad):
-        q, k = _turned([qkv[:, :, :2]], _turns(angles, qkv.dtype, kernel), [], kernel)[0].unbind(2)
-        return q, k, qkv[:, :, 2]
+        (qk, v), turns = qkv.split_with_sizes((2, 1), dim=2), _turns(angles, qkv.dtype, kernel)
+        if kernel == "complex" and _is_viewable(qk, turns.dtype):  # one product, so it needs no operator around it
+            return *(qk.view(turns.dtype) * turns).view(qk.dtype).unbind(2), v.squeeze(2)
+        return *_turned([qk], turns, [], kernel)[0].unbind(2), v.squeeze(2)
     if kernel == "real" and angles.requires_grad:  # joining the gradients of q and k halves the launches on them
         qk, v = _Rotation.apply(qkv, angles, kernel, (2, 1))
         return *qk.unbind(2), v.squeeze(2)
@@ -47,7 +49,7 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, angles: Tensor, kernel: str, sizes: tuple[int, ...]) -> tuple[Tensor, ...]:
         turns = _turns(angles, qkv.dtype, kernel)
-        parts = _turned([qkv[:, :, :2], qkv[:, :, 2:]], turns, [], kernel)[0].split(sizes, dim=2)
+        parts = _turned(qkv.split_with_sizes((2, 1), dim=2), turns, [], kernel)[0].split_with_sizes(sizes, dim=2)
         ctx.kernel = kernel
         ctx.save_for_backward(angles, turns, *parts[:-1] if angles.requires_grad else ())
         return parts
@@ -83,7 +85,7 @@ def _turns(angles: Tensor, dtype: torch.dtype, kernel: str) -> Tensor:
     """The angles as a kernel takes them: as they are, as complex numbers or as 2 x 2 matrices."""
     if kernel == "triton":
         return angles
-    angles = angles.to(torch.promote_types(dtype, torch.float32))[:, :, None]
+    angles = angles.to(torch.promote_types(dtype, torch.float32)).unsqueeze(2)
     if kernel == "complex":
         return torch.complex(angles.cos(), angles.sin())  # torch.polar is not vectorised on a CPU
     phases = _phases if type(angles) is Tensor else _phases.__wrapped__  # a fake tensor must not be kept
@@ -96,8 +98,7 @@ def _phases(device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.tensor([[0.0, math.pi / 2], [-math.pi / 2, 0.0]], device=device, dtype=dtype)
 
 
-@torch.library.custom_op("timm_rope_vit::rotate", mutates_args=())
-def _turned(parts: list[Tensor], turns: Tensor, rotated: list[Tensor], kernel: str) -> tuple[Tensor, Tensor]:
+def _turn_parts(parts: list[Tensor], turns: Tensor, rotated: list[Tensor], kernel: str) -> tuple[Tensor, Tensor]:
     """Join `parts` along their third axis, on which q and k are turned, and v, if it follows, is not.
 
     The kernels write their result step by step. In an operator, neither a compiler nor selective checkpointing
@@ -110,7 +111,9 @@ def _turned(parts: list[Tensor], turns: Tensor, rotated: list[Tensor], kernel: s
         sources = [x for part in parts for x in part.unbind(2)]
         launch(sources, turns, [part[:, :, 0] for part in rotated], joined, grad_angles)
         return joined, grad_angles
-    for i, (x, out) in enumerate(zip(parts, joined.split([part.shape[2] for part in parts], dim=2), strict=True)):
+    for i, (x, out) in enumerate(
+        zip(parts, joined.split_with_sizes([part.shape[2] for part in parts], dim=2), strict=True)
+    ):
         if 0 < i == len(parts) - 1:
             out.copy_(x)
         else:
@@ -124,12 +127,20 @@ def _outputs(parts: list[Tensor], turns: Tensor, rotated: list[Tensor], kernel: 
     return joined, joined.new_empty((sequences, tokens, 1, heads, head_dim // 2) if rotated else 0, dtype=wide)
 
 
-_turned.register_fake(_outputs)
+# `custom_op` would add Python wrappers that take longer than rotating one image does.
+torch.library.define("timm_rope_vit::rotate", torch.library.infer_schema(_turn_parts, mutates_args=()))
+torch.library.impl("timm_rope_vit::rotate", "default", _turn_parts)
+torch.library.register_fake("timm_rope_vit::rotate", _outputs)
+_turned = torch.ops.timm_rope_vit.rotate.default
+
+
+def _is_viewable(x: Tensor, as_complex: torch.dtype) -> bool:
+    is_aligned = x.stride(-1) == 1 and not any(step % 2 for step in (*x.stride()[:-1], x.storage_offset()))
+    return is_aligned and as_complex.itemsize == 2 * x.element_size()
 
 
 def _complex_product(x: Tensor, turns: Tensor, out: Tensor) -> None:
-    holds_complex = x.stride(-1) == 1 and not any(step % 2 for step in (*x.stride()[:-1], x.storage_offset()))
-    if 2 * x.element_size() == turns.element_size() and holds_complex:
+    if _is_viewable(x, turns.dtype):
         torch.mul(x.view(turns.dtype), turns, out=out.view(turns.dtype))
     else:
         wide = turns.real.new_empty(x.shape).copy_(x)
