@@ -81,7 +81,7 @@ def test_a_model_takes_the_fast_paths(name):
     blocks = 4 if name.startswith("swin") else 2
     kernel = "attend_in_blocks" if name == "vit_relbias_tiny" else "_scaled_dot_product_flash_attention_for_cpu"
     assert seen.names.count(kernel) >= blocks  # masked windows take a call for each image
-    assert seen.names.count("rotate") == blocks * ("rope" in name)
+    assert seen.names.count("complex") == blocks * ("rope" in name)
     assert "_softmax" not in seen.names
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from timm.layers import resample_patch_embed
 from torch import Tensor, nn
 
-from ..ops.modes import is_dynamic, is_readable
+from ..ops.modes import is_dynamic, is_readable, is_transformed
 from .checks import Size, as_size, axes_of
 
 
@@ -107,6 +107,8 @@ def _whole_patches(x: Tensor, channels: int, patch_size: list[int], pad: bool) -
     for axis, patch in enumerate(patch_size):
         padding = [0, _count(sides[axis], patch, pad) * patch - sides[axis]] + padding
     x = F.pad(x, padding) if is_dynamic(sides) or sum(padding) != 0 else x
+    if is_transformed():  # vmap knows no memory formats
+        return x
     # With channels last, the convolution writes tokens that need no transposing, and Inductor compiles its
-    # backward pass once for all sizes. `memory_format` would say the same, but vmap refuses it.
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+    # backward pass once for all sizes.
+    return x.contiguous(memory_format=torch.channels_last if len(sides) == 2 else torch.channels_last_3d)

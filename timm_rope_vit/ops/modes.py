@@ -15,7 +15,7 @@ def current_mode(*tensors: Tensor | None) -> Mode:
     """`"export"` includes `torch.jit.trace`, and `"transform"` is `torch.func` or forward-mode autograd."""
     if torch.jit.is_tracing() or torch.compiler.is_exporting():
         return "export"
-    if torch._C._are_functorch_transforms_active():
+    if is_transformed():
         return "transform"
     if torch.compiler.is_compiling():
         return "compile"
@@ -25,6 +25,11 @@ def current_mode(*tensors: Tensor | None) -> Mode:
 def is_dynamic(sizes: list[int]) -> bool:
     """Whether a graph is being recorded for other sizes too. It would keep only one side of a branch on them."""
     return False if torch.jit.is_scripting() else torch.jit.is_tracing() or not all(map(has_static_value, sizes))
+
+
+def is_transformed() -> bool:
+    """Whether this call is inside `torch.func`."""
+    return False if torch.jit.is_scripting() else torch._C._are_functorch_transforms_active()
 
 
 def is_readable(x: Tensor) -> bool:

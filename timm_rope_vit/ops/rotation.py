@@ -34,8 +34,10 @@ def rotate(qkv: Tensor, angles: Tensor, kernel: str) -> QKV:
     if not torch.is_grad_enabled() or not (qkv.requires_grad or angles.requires_grad):
         (qk, v), turns = qkv.split_with_sizes((2, 1), dim=2), _turns(angles, qkv.dtype, kernel)
         if kernel == "complex" and _is_viewable(qk, turns.dtype):  # one product, so it needs no operator around it
-            return *(qk.view(turns.dtype) * turns).view(qk.dtype).unbind(2), v.squeeze(2)
-        return *_turned([qk], turns, [], kernel)[0].unbind(2), v.squeeze(2)
+            q, k = (qk.view(turns.dtype) * turns).view(qk.dtype).unbind(2)
+        else:
+            q, k = _turned([qk], turns, [], kernel)[0].unbind(2)
+        return q, k, v.squeeze(2)
     if kernel == "real" and angles.requires_grad:  # joining the gradients of q and k halves the launches on them
         qk, v = _Rotation.apply(qkv, angles, kernel, (2, 1))
         return *qk.unbind(2), v.squeeze(2)
