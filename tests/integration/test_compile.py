@@ -45,3 +45,9 @@ def test_ten_image_sizes_compile_to_at_most_four_graphs(name):
     for size in SIZES:
         assert_matches_eager(compiled, model, torch.randn(2, 3, *size))
     assert counter.frame_count <= 4
+
+
+@pytest.mark.parametrize("zeroed", [None, torch.tensor([[False], [True], [False], [False]])])
+def test_the_gather_of_dynamic_graphs_passes_opcheck(zeroed):
+    arguments = (torch.randn(2, 3, 5), torch.tensor([2, 0, 1, 0]), zeroed)
+    torch.library.opcheck(torch.ops.timm_rope_vit.gather_rows, arguments)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .layout import Layout, Windows
-from .modes import current_mode
+from .modes import current_mode, is_dynamic
 
 
 def into_windows(x: Tensor, layout: Layout) -> Tensor:
@@ -47,8 +47,20 @@ def _move(x: Tensor, index: Tensor, zeroed: Tensor | None, inverse: Tensor, unus
 
 
 def _gather(x: Tensor, index: Tensor, zeroed: Tensor | None) -> Tensor:
+    if not torch.jit.is_scripting():
+        # Inductor's CPU back end takes minutes to simplify a gather of dynamic size in each kernel that it joins.
+        if x.is_cpu and current_mode() == "compile" and is_dynamic([index.shape[0]]):
+            return _opaque_rows(x, index, zeroed)
+    return _rows(x, index, zeroed)
+
+
+def _rows(x: Tensor, index: Tensor, zeroed: Tensor | None) -> Tensor:
     y = x.index_select(1, index)
     return y if zeroed is None else y.masked_fill(zeroed, 0.0)
+
+
+_opaque_rows = torch.library.custom_op("timm_rope_vit::gather_rows", _rows, mutates_args=())
+_opaque_rows.register_fake(_rows)
 
 
 class _Permutation(torch.autograd.Function):
