@@ -106,9 +106,10 @@ def _whole_patches(x: Tensor, channels: int, patch_size: list[int], pad: bool) -
     padding: list[int] = []  # a negative amount crops
     for axis, patch in enumerate(patch_size):
         padding = [0, _count(sides[axis], patch, pad) * patch - sides[axis]] + padding
-    x = F.pad(x, padding) if is_dynamic(sides) or sum(padding) != 0 else x
-    if is_transformed():  # vmap knows no memory formats
-        return x
-    # With channels last, the convolution writes tokens that need no transposing, and Inductor compiles its
-    # backward pass once for all sizes.
-    return x.contiguous(memory_format=torch.channels_last if len(sides) == 2 else torch.channels_last_3d)
+    dynamic = is_dynamic(sides)
+    x = F.pad(x, padding) if dynamic or sum(padding) != 0 else x
+    # With channels last, a CPU's convolution writes tokens that need no transposing, and Inductor compiles the
+    # backward pass once for all sizes. vmap knows no memory formats.
+    if (x.is_cpu or dynamic) and not is_transformed():
+        return x.contiguous(memory_format=torch.channels_last if len(sides) == 2 else torch.channels_last_3d)
+    return x
