@@ -81,7 +81,7 @@ def free_layout(x: Tensor, coords: Tensor, num_prefix: int, mask: Tensor | None)
         raise ValueError(f"coords must have the shape ({x.shape[0]} or 1, tokens, axes), not {list(coords.shape)}.")
     coords = coords.float() if coords.is_floating_point() and coords.element_size() < 4 else coords
     if num_prefix == 0:  # only differences count then, and far from the origin angles would lose their precision
-        coords = coords - coords[:, :1]
+        coords = coords - coords[:, 0, None]
     return _layout(x, torch.jit.annotate(list[int], []), coords, False, num_prefix, mask, False, None, None)
 
 

@@ -105,7 +105,7 @@ def _bicubic_weights(old: int, new: int, own: Tensor, antialias: bool) -> Tensor
     centres = ((_column(0, new, own.device) + 0.5) * old / own).clamp(max=float(old))  # padding lies beyond
     known = torch.arange(old, device=own.device).float()
     if antialias:  # widened by the step when shrinking, and cut off at the edges
-        weights = _cubic((known + 0.5 - centres) / (2 * centres[:, :1]).clamp(min=1.0), -0.5)
+        weights = _cubic((known + 0.5 - centres) / (old / own.float()).clamp(min=1.0), -0.5)
         return weights / weights.sum(dim=2, keepdim=True)
     taps = torch.arange(-2, old + 2, device=own.device).float()  # those beyond an edge read the edge
     return (_cubic(taps + 0.5 - centres, -0.75)[..., None] * (taps.clamp(0, old - 1)[:, None] == known)).sum(dim=2)
