@@ -88,6 +88,36 @@ def test_adding_a_constant_to_the_coordinates_changes_nothing(seed):
     assert_close(layer(x, coords=coords + 100_000 * torch.ones(coords.shape[2]).cumsum(0)), layer(x, coords=coords))
 
 
+@pytest.mark.parametrize("seed", [4, 5])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.uint16, torch.int64, torch.bfloat16])
+def test_coordinates_mean_the_same_in_every_type(seed, dtype):
+    layer, x, coords = free_case(seed)
+    whole = torch.randint(-100 if dtype.is_signed else 0, 100, coords.shape)
+    assert_close(layer(x, coords=whole.to(dtype)), layer(x, coords=whole.float()), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("hidden", [-torch.inf, -1e30])
+@pytest.mark.parametrize("sequences", [1, 2])
+def test_the_place_of_masked_padding_changes_nothing(sequences, hidden):
+    torch.manual_seed(0)
+    layer = Attention(24, 2, rope=AxialRope(12, num_axes=1), rel_bias=DistanceBias(2))
+    x, times = torch.randn(2, 7, 24), 1.7e9 + 5 * torch.rand(sequences, 7, 1, dtype=torch.float64)
+    mask = torch.zeros(2, 1, 1, 7)
+    times[:, :2], mask[..., :2] = 0, hidden
+    for attend in (layer, torch.jit.script(layer), torch.compile(layer, backend="eager", fullgraph=True)):
+        assert_close(attend(x, coords=times, attn_mask=mask)[:, 2:], layer(x[:, 2:], coords=times[:, 2:]))
+
+
+def test_an_empty_set_of_points_gives_an_empty_output():
+    layer, x, coords = free_case(4)
+    assert layer(x[:, :0], coords=coords[:, :0]).shape == (len(x), 0, 24)
+
+
+def test_a_number_is_refused_as_a_grid():
+    with pytest.raises(ValueError, match=r"such as \(9,\)"):
+        Attention(24, 2)(torch.zeros(1, 9, 24), grid=9)
+
+
 def test_the_coordinates_of_a_grid_give_its_output_with_a_mask_and_compiled():
     layer, x, _ = free_case(7)
     coords, mask = torch.tensor([oracles.places_of((1, 7))]).float(), torch.rand(2, 1, 8, 8) > 0.3

@@ -170,6 +170,9 @@ def head_width(dim: int, num_heads: int) -> int:
 def _own_layout(
     x: Tensor, grid: list[int] | None, coords: Tensor | None, num_prefix: int, mask: Tensor | None, keep: Tensor | None
 ) -> Layout:
+    if not torch.jit.is_scripting():
+        if isinstance(grid, int):
+            raise ValueError(f"grid needs a side for each axis, such as ({grid},) or ({grid}, {grid}), not {grid}.")
     if grid is not None and coords is None:
         return grid_layout(x, grid, num_prefix, mask, keep)
     if coords is None:

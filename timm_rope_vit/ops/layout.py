@@ -79,10 +79,23 @@ def free_layout(x: Tensor, coords: Tensor, num_prefix: int, mask: Tensor | None)
     """The layout of tokens that lie on no grid."""
     if coords.ndim != 3 or coords.shape[0] not in (x.shape[0], 1):
         raise ValueError(f"coords must have the shape ({x.shape[0]} or 1, tokens, axes), not {list(coords.shape)}.")
-    coords = coords.float() if coords.is_floating_point() and coords.element_size() < 4 else coords
-    if num_prefix == 0:  # only differences count then, and far from the origin angles would lose their precision
-        coords = coords - coords[:, 0, None]
+    if not coords.is_floating_point():
+        coords = coords.long()  # differences of narrow or unsigned integers would wrap around
+    elif coords.element_size() < 4:
+        coords = coords.float()
+    # Without prefix tokens only differences count, and far from the origin angles would lose their precision.
+    if num_prefix == 0 and coords.shape[1] > 0:
+        coords = coords - _place_of_a_key(x, coords, mask)[:, None]
     return _layout(x, torch.jit.annotate(list[int], []), coords, False, num_prefix, mask, False, None, None)
+
+
+def _place_of_a_key(x: Tensor, coords: Tensor, mask: Tensor | None) -> Tensor:
+    """(sequences or 1, axes), of a token that the mask does not hide, since padding may lie anywhere."""
+    if mask is None:
+        return coords[:, 0]
+    sequences = torch.arange(coords.shape[0], device=coords.device)
+    least_masked = as_logits(mask, x, coords.shape[1]).amax(dim=[1, 2]).argmax(dim=1)
+    return coords[sequences, least_masked.expand(x.shape[0])[sequences]]
 
 
 def _layout(
