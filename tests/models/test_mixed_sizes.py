@@ -191,6 +191,12 @@ def test_sizes_that_do_not_fit_the_batch_are_refused(design, sizes):
         model_of(design)(torch.zeros(2, 3, 12, 16), image_sizes=torch.tensor(sizes))
 
 
+@pytest.mark.parametrize("row", [tuple, torch.Size, torch.tensor])
+def test_sizes_may_be_a_list_of_rows(row):
+    model, batch, sizes = model_of("rescaled"), torch.randn(2, 3, 12, 16), [(12, 9), (5, 16)]
+    assert_close(model(batch, image_sizes=[row(size) for size in sizes]), model(batch, image_sizes=torch.tensor(sizes)))
+
+
 @pytest.mark.parametrize("design", VITS)
 def test_logits_and_gradients_in_a_naflex_batch(design):
     model, images = model_of(design), images_of(WHOLE_PATCHES)

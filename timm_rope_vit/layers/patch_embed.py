@@ -60,16 +60,16 @@ def resample_kernel(weight: Tensor, patch_size: tuple[int, ...]) -> Tensor:
 
 
 def checked_sizes(image_sizes: Tensor | None, x: Tensor, patch_size: list[int], pad: bool) -> Tensor | None:
-    """`image_sizes`, which may also be a list of tuples, as a tensor on the device of the padded batch `x`."""
+    """`image_sizes`, which may also be a list of rows, as a tensor on the device of the padded batch `x`."""
     if image_sizes is None:
         return None
-    sizes = image_sizes if torch.jit.is_scripting() else torch.as_tensor(image_sizes)
+    sizes = image_sizes if torch.jit.is_scripting() else _as_tensor(image_sizes)
     if torch.jit.is_tracing():
         return sizes.to(x.device, torch.long)
     if sizes.is_floating_point() or sizes.dtype == torch.bool or list(sizes.shape) != [x.shape[0], x.ndim - 2]:
         raise ValueError(
             f"image_sizes must be whole numbers of pixels with the shape ({x.shape[0]}, {x.ndim - 2}), "
-            f"one row for each image of the batch {list(x.shape)}. These have the shape {list(sizes.shape)}."
+            f"one row for each image of the batch {list(x.shape)}. These are {sizes.dtype} of {list(sizes.shape)}."
         )
     sizes, sides = sizes.long(), list(x.shape[2:])
     least = [1 if pad else patch for patch in patch_size]
@@ -79,6 +79,12 @@ def checked_sizes(image_sizes: Tensor | None, x: Tensor, patch_size: list[int], 
     elif not bool(fits):
         raise ValueError(f"image_sizes must lie between {least} and the batch's {sides}, height before width.")
     return sizes.to(x.device)
+
+
+def _as_tensor(rows: Any) -> Tensor:
+    """Detection loaders keep each image's size in a tensor of its own, which `torch.as_tensor` cannot join."""
+    is_split = isinstance(rows, (list, tuple)) and len(rows) > 0 and isinstance(rows[0], Tensor)
+    return torch.stack(rows) if is_split else torch.as_tensor(rows)
 
 
 def patch_counts(sizes: Tensor | None, patch_size: list[int], pad: bool) -> Tensor | None:
