@@ -14,10 +14,10 @@ from pathlib import Path
 import yaml
 from tqdm import tqdm
 
-from timm_rope_vit.inference.export_run import export_run
+from timm_rope_vit.conversion.sources import load_model
 from timm_rope_vit.inference.report import new_figure
 from timm_rope_vit.inference.sweep import hits, labelled_files
-from timm_rope_vit.weights.sources import load_model
+from timm_rope_vit.runs.export_run import export_run
 
 HERE = Path(__file__).parent
 SIZES = (20, 28, 40, 56, 112)

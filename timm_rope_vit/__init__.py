@@ -1,5 +1,7 @@
 """ViT and Swin with 2D RoPE or a relative position bias. Importing this package registers them with timm."""
 
+from .conversion.convert import convert
+from .hub.export import export
 from .inference.attention_maps import attention_maps
 from .layers.attention import Attention
 from .layers.bias import RelativeBias
@@ -8,8 +10,6 @@ from .layers.encodings import EncodingSpec, register_encoding
 from .layers.rope import AxialRope, MixedRope
 from .models import entrypoints as _entrypoints  # noqa: F401
 from .ops.backend import set_attention_backend
-from .weights.convert import convert
-from .weights.export import export
 
 __all__ = [
     "Attention",

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import contents, fit_run, photos
 
-from timm_rope_vit.weights.staging import recover, staged
+from timm_rope_vit.staging import recover, staged
 
 resource = pytest.importorskip("resource")
 

@@ -9,8 +9,8 @@ from support import contents, fit_run, photos, small
 from timm.data import ImageNetInfo
 
 import timm_rope_vit
+from timm_rope_vit.data.matching import match_classes
 from timm_rope_vit.inference import sweep
-from timm_rope_vit.inference.matching import match_classes
 
 SYNSETS = ImageNetInfo().label_names()
 WORDS = ImageNetInfo().label_descriptions()

@@ -19,7 +19,7 @@ from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
 from timm_rope_vit import convert, export
-from timm_rope_vit.weights.checkpoints import best_checkpoint
+from timm_rope_vit.runs.checkpoints import best_checkpoint
 
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
 CLASSES = ["a", "b", "c"]

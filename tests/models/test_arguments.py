@@ -7,7 +7,7 @@ from support import small
 from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
-from timm_rope_vit.weights.folder import model_arguments
+from timm_rope_vit.hub.folder import model_arguments
 
 
 @pytest.mark.parametrize(

@@ -25,10 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from timm_rope_vit.data.images import read_image
     from timm_rope_vit.inference.classify import input_size, open_model
-    from timm_rope_vit.inference.images import read_image
     from timm_rope_vit.inference.overlay import draw_attention
-    from timm_rope_vit.weights.staging import recover, staged
+    from timm_rope_vit.staging import recover, staged
 
     out = args.out if args.out.suffix or args.out.exists() else args.out.with_suffix(".png")
     recover(out)

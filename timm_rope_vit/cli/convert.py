@@ -31,10 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit import convert
-    from timm_rope_vit.weights.card import Provenance, as_text
-    from timm_rope_vit.weights.folder import check_destination, write_folder
-    from timm_rope_vit.weights.sources import hub_id
-    from timm_rope_vit.weights.timm_parts import drop_rates
+    from timm_rope_vit.conversion.sources import hub_id
+    from timm_rope_vit.conversion.timm_parts import drop_rates
+    from timm_rope_vit.hub.card import Provenance, as_text
+    from timm_rope_vit.hub.folder import check_destination, write_folder
 
     check_destination(args.out, args.overwrite)
     options = ("rope", "rel_bias", "abs_pos", "window_size", "global_attn_indexes", "pyramid", "patch_size")

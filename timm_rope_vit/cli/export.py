@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from huggingface_hub.utils import validate_repo_id
 
-    from timm_rope_vit.inference.export_run import export_run
+    from timm_rope_vit.runs.export_run import export_run
 
     if args.push:
         validate_repo_id(args.push)

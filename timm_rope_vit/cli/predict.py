@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from timm_rope_vit.data.finding import list_images
+    from timm_rope_vit.data.images import UnreadableImageError
     from timm_rope_vit.inference import classify
-    from timm_rope_vit.inference.finding import list_images
-    from timm_rope_vit.inference.images import UnreadableImageError
 
     device = classify.usable_device(args.device)
     files = [str(file) for name in args.images for file in (list_images(Path(name)) if Path(name).is_dir() else [name])]

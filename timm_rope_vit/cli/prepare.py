@@ -9,7 +9,7 @@ from .arguments import fraction
 from .config import shipped_configs
 
 if TYPE_CHECKING:
-    from timm_rope_vit.inference.prepare import Prepared
+    from timm_rope_vit.data.prepare import Prepared
 
 _BATCH_SIZE, _IMG_SIZE = 64, 224  # those of the config
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from timm_rope_vit.inference.prepare import SKIPPED, prepare
+    from timm_rope_vit.data.prepare import SKIPPED, prepare
 
     result = prepare(args.source, args.out, validation=args.validation, seed=args.seed, overwrite=args.overwrite)
     counts = ", ".join(f"{count:,} in {split}" for split, count in sorted(result.images.items()))
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 def _training_flags(result: "Prepared", out: Path) -> list[object]:
     import torch
 
-    from timm_rope_vit.inference.prepare import CLASS_MAP
+    from timm_rope_vit.data.prepare import CLASS_MAP
 
     flags: list[object] = ["-c", shipped_configs()["finetune_vit"], "--data-dir", out, "--class-map", out / CLASS_MAP]
     flags += ["--num-classes", len(result.classes), "--in-chans", result.channels]

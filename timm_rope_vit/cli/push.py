@@ -25,7 +25,7 @@ def upload(folder: Path, repo: str, args: argparse.Namespace) -> None:
     from huggingface_hub import logging
     from huggingface_hub.utils import disable_progress_bars
 
-    from timm_rope_vit.weights.push import push_folder
+    from timm_rope_vit.hub.push import push_folder
 
     logging.set_verbosity_error()  # it would log every retry
     if not sys.stderr.isatty():

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit.inference import report
     from timm_rope_vit.inference.sweep import sweep
-    from timm_rope_vit.weights.staging import recover, staged
+    from timm_rope_vit.staging import recover, staged
 
     files = [args.out / f"sweep.{suffix}" for suffix in ("md", "csv", "png")]
     unfinished = args.out / "sweep.unfinished.csv"

@@ -11,12 +11,12 @@ from PIL import Image
 from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset, resolve_input_data_config
 from torch import Tensor, nn
 
+from ..conversion.sources import load_model
+from ..data.images import MAX_PIXELS, UnreadableImageError, read_image
+from ..hub.naflex import max_seq_len_of
+from ..hub.tasks import task_of
 from ..models.backbone import Backbone
-from ..weights.naflex import max_seq_len_of
-from ..weights.sources import load_model
-from ..weights.staging import recover
-from ..weights.tasks import task_of
-from .images import MAX_PIXELS, UnreadableImageError, read_image
+from ..staging import recover
 
 MAX_NATIVE_PIXELS = 2048 * 2048  # a ViT's time grows with the square of this
 MAX_BATCH_PIXELS = 4096 * 4096

@@ -6,10 +6,10 @@ from typing import Any
 
 from timm.utils import natural_key
 
-from ..weights.tasks import task_of
+from ..data.finding import find_splits, list_images
+from ..data.matching import match_classes
+from ..hub.tasks import task_of
 from .classify import class_names
-from .finding import find_splits, list_images
-from .matching import match_classes
 
 Folders = dict[tuple[str, ...], list[Path]]  # the folders from DATA down -> the images there
 Sample = tuple[str, int]  # a file and its class

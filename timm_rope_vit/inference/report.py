@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..weights.card import as_text
-from ..weights.staging import staged
+from ..hub.card import as_text
+from ..staging import staged
 from .sweep import Result
 
 if TYPE_CHECKING:

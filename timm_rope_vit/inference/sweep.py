@@ -11,10 +11,10 @@ from typing import Any
 from torch import nn
 from tqdm import tqdm
 
+from ..hub.folder import model_arguments
 from ..layers.coordinates import CoordinateEncoding
 from ..models.backbone import Backbone
 from ..models.swin import SwinTransformer
-from ..weights.folder import model_arguments
 from .classify import eval_transform, input_size, open_model, run_on_files, usable_device
 from .labelling import Sample, files_by_folder, label_files
 

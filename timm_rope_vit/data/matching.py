@@ -7,7 +7,7 @@ from unicodedata import normalize
 
 from timm.data import ImageNetInfo
 
-from ..weights.labels import SEPARATOR
+from .labels import SEPARATOR
 
 
 def match_classes(folders: Iterable[str], names: Sequence[str]) -> dict[str, int]:

@@ -12,13 +12,13 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
-from ..weights.card import Provenance, Score
-from ..weights.checkpoints import Checkpoint
-from ..weights.labels import unused_label
-from ..weights.run_data import MissingDataError, RunData
-from ..weights.tasks import task_of
-from .classify import eval_transform, run_on_files
-from .matching import match_classes
+from ..data.labels import unused_label
+from ..data.matching import match_classes
+from ..hub.card import Provenance, Score
+from ..hub.tasks import task_of
+from ..inference.classify import eval_transform, run_on_files
+from .checkpoints import Checkpoint
+from .run_data import MissingDataError, RunData
 
 SAMPLE_SIZE = 1000
 _STANDARD_ERRORS = 3.3  # chance alone gives a larger gap once in a thousand exports

@@ -13,10 +13,10 @@ from ..formats import FORMATS
 from ..formats.format import Args, Config, Format, Size, State, Target
 from ..formats.tensors import divides
 from ..formats.transformers.preprocessing import read_preprocessing
+from ..hub.repository import Repository
+from ..hub.tasks import PROBLEM_TYPES, record_task
 from ..models.loading import summarise
 from .description import Description
-from .repository import Repository
-from .tasks import PROBLEM_TYPES, record_task
 
 _OTHER_HEADS = r"(\w+\.)?pooler\.dense|decoder|lm_head|decode_head|auxiliary_head|fpn\d?"
 _OTHER_HEADS += "|prompt_encoder|mask_decoder|shared_image_embedding"

@@ -9,12 +9,12 @@ from typing import Any
 from timm.data import resolve_input_data_config
 from torch import nn
 
+from ..data.labels import names_in_order
 from ..layers.checks import check_choice
 from ..layers.coordinates import CoordinateEncoding
 from ..models.backbone import Backbone
 from .card import Provenance, input_shape
 from .folder import check_destination, write_folder
-from .labels import names_in_order
 from .naflex import max_seq_len_of, record_max_seq_len
 from .tasks import record_task, task_of
 

@@ -11,9 +11,9 @@ from torchvision.models.video import SwinTransformer3d
 
 from ..formats.format import Target, require
 from ..formats.swin import SWIN, SWINV2, V2_ARGS
+from ..hub.folder import model_arguments
 from ..models.backbone import Backbone
 from .description import Description
-from .folder import model_arguments
 from .from_torchvision import describe_video_swin
 from .timm_parts import activation, carried_cfg, drop_rates, shared_args
 from .timm_vit import VITS, describe_vit

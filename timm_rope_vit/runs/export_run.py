@@ -4,14 +4,14 @@ from pathlib import Path
 
 from torch import nn
 
-from ..weights.card import Provenance
-from ..weights.checkpoints import best_checkpoint
-from ..weights.folder import check_destination, write_folder
-from ..weights.labels import names_in_order, read_labels
-from ..weights.run_data import RunData
-from ..weights.runs import trained_model
-from .classify import usable_device
+from ..data.labels import names_in_order, read_labels
+from ..hub.card import Provenance
+from ..hub.folder import check_destination, write_folder
+from ..inference.classify import usable_device
+from .checkpoints import best_checkpoint
 from .recheck import rechecked, without_score
+from .run_data import RunData
+from .trained_model import trained_model
 
 
 def export_run(

@@ -16,8 +16,8 @@ from .._timm_private import get_model_args, save_for_hf
 from ..models.backbone import Backbone
 from ..models.entrypoints import ENTRYPOINTS
 from ..models.text_values import read_text_values
+from ..staging import recover, staged
 from .card import Provenance, model_card
-from .staging import recover, staged
 from .tasks import PROBLEM_TYPES, task_of
 
 FILES = ("config.json", "model.safetensors", "README.md")

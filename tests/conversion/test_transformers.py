@@ -13,9 +13,9 @@ from torch.testing import assert_close
 from transformers_models import CASES, LABELS, build, input_size, save
 
 from timm_rope_vit import convert
-from timm_rope_vit.weights.sources import load_model
-from timm_rope_vit.weights.tasks import task_of
-from timm_rope_vit.weights.timm_parts import drop_rates
+from timm_rope_vit.conversion.sources import load_model
+from timm_rope_vit.conversion.timm_parts import drop_rates
+from timm_rope_vit.hub.tasks import task_of
 
 without_processor = pytest.mark.filterwarnings("ignore:No preprocessor_config.json")
 

@@ -11,10 +11,10 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from safetensors import SafetensorError
 from torch import nn
 
+from ..hub.repository import Repository
 from .description import Description
 from .from_torchvision import VIDEO_SWINS, load_video_swin
 from .from_transformers import describe_saved
-from .repository import Repository
 
 
 def timm_name(source: str) -> str:

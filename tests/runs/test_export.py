@@ -8,7 +8,7 @@ import torch
 from huggingface_hub import ModelCard
 from support import TINY, contents, from_state, image_folder, save_run, small, small_args
 
-from timm_rope_vit.weights import folder
+from timm_rope_vit.hub import folder
 
 NAME = "vit_rope_axial_tiny"
 PADDED_WINDOWS = {"window_size": 3, "window_mode": "padded", "global_attn_indexes": [1]}
@@ -216,7 +216,7 @@ def test_an_interrupted_export_leaves_the_earlier_one(export, tmp_path, monkeypa
 
     model = small(NAME)
     export(model)
-    monkeypatch.setattr("timm_rope_vit.weights.folder.model_card", interrupt)
+    monkeypatch.setattr("timm_rope_vit.hub.folder.model_card", interrupt)
     assert export(small(NAME), "--overwrite")[0] == 130
     assert_exported(tmp_path, model)
     assert {file.name for file in tmp_path.iterdir()} == {"data", "out", "run"}

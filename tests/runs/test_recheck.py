@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import ModelCard
 from support import fit_run, photos
 
-from timm_rope_vit.inference import recheck
+from timm_rope_vit.runs import recheck
 
 COLOURS = ["blue", "green", "red"]
 RUN = "output/train/data/model_best.pth.tar"  # named like its data set, as runs often are

@@ -7,14 +7,14 @@ from typing import Any
 import timm
 from torch import Tensor
 
+from ..data.labels import fit_labels
+from ..hub.card import Provenance
+from ..hub.export import record_training
+from ..hub.naflex import undo_channels_first
 from ..models.backbone import Backbone
 from ..models.loading import check_keys
 from ..own_format import saved_size
-from .card import Provenance
 from .checkpoints import Checkpoint
-from .export import record_training
-from .labels import fit_labels
-from .naflex import undo_channels_first
 
 _WEIGHT_SOURCES = ("file", "url", "hf_hub_id", "state_dict")
 _FALSE = ("false", "no", "off", "0")

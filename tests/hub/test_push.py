@@ -78,8 +78,8 @@ def push(hub, folder, cli, monkeypatch):
     def run(*flags, token=TOKEN):
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
-        monkeypatch.setattr("timm_rope_vit.weights.push.get_token", lambda: token)
-        monkeypatch.setattr("timm_rope_vit.weights.push.HfApi", partial(HfApi, endpoint=hub.url, token=token))
+        monkeypatch.setattr("timm_rope_vit.hub.push.get_token", lambda: token)
+        monkeypatch.setattr("timm_rope_vit.hub.push.HfApi", partial(HfApi, endpoint=hub.url, token=token))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         return cli("push", folder, "me/drinks", *flags)
 

@@ -3,8 +3,8 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image
 
-from timm_rope_vit.inference.finding import find_images, find_splits
-from timm_rope_vit.inference.images import read_image
+from timm_rope_vit.data.finding import find_images, find_splits
+from timm_rope_vit.data.images import read_image
 
 GREY = np.arange(6 * 8, dtype=np.uint8).reshape(6, 8) * 5
 

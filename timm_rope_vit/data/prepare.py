@@ -15,7 +15,7 @@ from unicodedata import normalize
 from timm.utils import natural_key
 from tqdm import tqdm
 
-from ..weights.staging import recover, staged
+from ..staging import recover, staged
 from .finding import Skip, find_images, find_splits
 from .images import UnreadableImageError, as_shown, opened
 from .splitting import Catalogue, Entry

@@ -9,10 +9,10 @@ from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
+from ..conversion.sources import load_model
+from ..staging import recover
 from .card import addressed_to
 from .folder import FILES, probe
-from .sources import load_model
-from .staging import recover
 
 
 def push_folder(folder: Path, repo_id: str, *, public: bool = False, overwrite: bool = False) -> str:

@@ -8,7 +8,7 @@ import timm
 from PIL import Image
 from support import contents, fit_run, photos
 
-from timm_rope_vit.inference.images import read_image
+from timm_rope_vit.data.images import read_image
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,1 @@
+"""Find and read images, their labels and their splits."""

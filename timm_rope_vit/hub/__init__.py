@@ -1,0 +1,1 @@
+"""A model's folder and card: writing, reading and pushing them."""

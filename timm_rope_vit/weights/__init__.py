@@ -1,1 +1,0 @@
-"""Move weights in and out: convert a timm model, export a training run, share the result."""
