@@ -20,7 +20,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from timm_rope_vit.cli.arguments import size as parse_size
 from timm_rope_vit.conversion.sources import load_model
 from timm_rope_vit.data.images import read_image
-from timm_rope_vit.inference.classify import eval_transform
+from timm_rope_vit.inference.running import eval_transform
 from timm_rope_vit.inference.sweep import labelled_files, sweep
 
 MODELS = {  # our source, timm's architecture, and the repository that holds the weights

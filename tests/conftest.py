@@ -1,9 +1,11 @@
 import os
+import threading
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
+from hub_server import TOKEN, Hub
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
@@ -48,3 +50,19 @@ def cli(capsys):
 def publish(monkeypatch):
     """Make timm's next downloads of weights deliver the given state dict."""
     return lambda state: monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", lambda *_, **__: state)
+
+
+@pytest.fixture
+def hub():
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def env(hub, tmp_path):
+    """The environment of a process that knows only the local Hub."""
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
+    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "cache"), "HF_TOKEN": TOKEN, "NO_PROXY": "127.0.0.1"}
+    return clean | settings | {"HF_HUB_DISABLE_XET": "1"}

@@ -19,6 +19,7 @@ class Hub(ThreadingHTTPServer):
         self.drops_commits = False
         self.may_create = True
         self.card_error = None
+        self.statuses = {}  # by file name, to answer in place of the file
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -98,6 +99,8 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply({"commitOid": COMMIT, "commitUrl": f"{self.server.url}/{repo}/commit/{COMMIT}"})
 
     def resolve(self, repo, name):
+        if name in self.server.statuses:
+            return self.reply({}, self.server.statuses[name])
         content = self.server.files.get((repo, name))
         if content is None:
             return self.reply({}, 404, {"X-Error-Code": "EntryNotFound"})

@@ -1,7 +1,8 @@
 """ViT and Swin with 2D RoPE or a relative position bias. Importing this package registers them with timm."""
 
 from .conversion.convert import convert
-from .hub.export import export
+from .conversion.export import export
+from .data.padding import pad_batch
 from .inference.attention_maps import attention_maps
 from .layers.attention import Attention
 from .layers.bias import RelativeBias
@@ -21,6 +22,7 @@ __all__ = [
     "attention_maps",
     "convert",
     "export",
+    "pad_batch",
     "register_encoding",
     "set_attention_backend",
 ]

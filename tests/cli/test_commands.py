@@ -175,3 +175,12 @@ def test_attention_draws_a_panel_per_block(cli, exported, data, name):
     assert cli(*arguments)[0] == 0
     assert Image.open("attention.png").width == 3 * 360
     assert "--overwrite" in cli(*arguments)[2]
+
+
+def test_native_warns_once_far_from_the_trained_size(cli, exported):
+    exported("vit_rope_axial_tiny", "model")
+    for side in (20, 40, 50):
+        Image.new("RGB", (side, side)).save(f"{side}.png")
+    assert cli("predict", "model", "20.png", "--native")[2] == ""
+    (line,) = cli("predict", "model", "20.png", "40.png", "50.png", "--native")[2].splitlines()
+    assert "40 x 40, but the model was trained at 16 x 16" in line

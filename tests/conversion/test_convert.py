@@ -9,7 +9,7 @@ from support import ROOT, gradients, sharpen, small
 from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
-from timm_rope_vit import convert
+from timm_rope_vit import convert, export
 
 VIT = {"embed_dim": 48, "depth": 2, "num_heads": 2, "patch_size": 4, "img_size": (16, 24)}
 SWIN = {"embed_dim": 16, "depths": (2, 2), "num_heads": (2, 4), "patch_size": 2, "window_size": 4, "img_size": 16}
@@ -156,3 +156,23 @@ def test_every_architecture_converts_or_names_what_we_lack():
     print(*outcomes.most_common(), sep="\n")
     if timm.__version__ == "1.0.32":
         assert f"{outcomes['converts']} of the {outcomes.total()}" in (ROOT / "docs/convert.md").read_text()
+
+
+@pytest.mark.parametrize("name", ["vit_small_patch16_224", "swin_tiny_patch4_window7_224"])
+def test_other_channels_keep_the_function_and_export(name, tmp_path, cli):
+    model = source(name)
+    bands = torch.randn(2, 5, *model.patch_embed.img_size)
+    export(convert(model, in_chans=5), tmp_path / "five")
+    five = timm.create_model(f"local-dir:{tmp_path / 'five'}", pretrained=True).eval()
+    assert_close(five(bands), model(bands[:, :3]), rtol=0, atol=2e-5)
+    assert gradients(five(bands), [five.patch_embed.proj.weight])[0].all()
+    config = timm.data.resolve_model_data_config(five)
+    assert (config["input_size"][0], list(config["mean"][:3]), len(config["std"])) == (
+        5,
+        list(model.pretrained_cfg["mean"]),
+        5,
+    )
+    assert_close(convert(model, in_chans=1)(bands[:, :1]), model(bands[:, [0, 0, 0]]), rtol=0, atol=2e-5)
+    assert cli("convert", tmp_path / "five", tmp_path / "six", "--in-chans", 6)[0] == 0
+    with pytest.raises(ValueError, match="drops the last of the source's 3 channels"):
+        convert(model, in_chans=2)

@@ -1,7 +1,10 @@
 """transformers' files and live models, with transformers as the oracle."""
 
+import copy
 import json
+import re
 
+import peft
 import pytest
 import timm
 import torch
@@ -198,3 +201,43 @@ def test_damaged_folders_name_the_file(tmp_path):
     (folder / "config.json").write_text("{")
     with pytest.raises(ValueError, match=r"config\.json of .* is damaged"):
         convert(folder)
+
+
+@pytest.mark.parametrize("case", ["dinov2", "beit-both-tables"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_variant_equals_its_source_in_float32(tmp_path, case, dtype):
+    theirs = build(case).to(dtype)
+    save(theirs, tmp_path, variant="fp16" if dtype == torch.float16 else "bf16")
+    assert_same_function(convert(tmp_path), theirs.float())
+
+
+def test_an_adapter_is_refused_with_a_recipe_that_works(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    base = build("vit")
+    save(base, tmp_path / "both")
+    tuned = peft.get_peft_model(
+        copy.deepcopy(base), peft.LoraConfig(target_modules=["dense", "fc1"], init_lora_weights=False)
+    )
+    for folder in ("alone", "both"):
+        tuned.save_pretrained(folder)
+        with pytest.raises(ValueError, match="PEFT adapter") as refusal:
+            convert(folder)
+    with pytest.raises(ValueError, match="merge_and_unload"):
+        convert(tuned)
+    exec(re.search(r"run (peft.*\)),", str(refusal.value))[1], {"peft": peft, "base": base, "NEW_FOLDER": "merged"})
+    transformers.ViTImageProcessor(size=16).save_pretrained("merged")
+    x = torch.randn(1, 3, 16, 16)
+    assert_close(convert("merged")(x), tuned(x).logits, rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize("case", ["vit", "beit-shared", "swin"])
+@pytest.mark.parametrize("change", ["depth", "size", "heads"])
+def test_a_strangers_config_is_refused_before_anything_is_built(tmp_path, case, change):
+    changes = {
+        "depth": {"num_hidden_layers": 10**9, "depths": [10**9, 2]},
+        "size": {"image_size": 10**6},
+        "heads": {"num_attention_heads": 0, "num_heads": [0, 0]},
+    }
+    edit(save(build(case), tmp_path) / "config.json", **changes[change])
+    with pytest.raises(ValueError, match=change):
+        convert(tmp_path)

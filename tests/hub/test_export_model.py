@@ -1,17 +1,21 @@
 """`timm_rope_vit.export`, for people with their own training loop."""
 
 import copy
+import gc
 import json
 import re
+from pathlib import Path
 
 import pytest
 import timm
 import torch
+import transformers
 from huggingface_hub import ModelCard
-from support import small
+from support import MEAN, from_state, small
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 
-from timm_rope_vit import export
+from timm_rope_vit import convert, export
 
 NAME = "vit_rope_mixed_tiny"
 CLIPS = {"img_size": (6, 16, 16), "patch_size": (2, 4, 4)}
@@ -99,3 +103,69 @@ def test_a_bad_argument_is_named_and_nothing_is_written(tmp_path, arguments, mes
     with pytest.raises(ValueError, match=message):
         export(**{"model": small(NAME), "folder": tmp_path / "out"} | arguments)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("place", [".", ".."])
+def test_the_working_directory_is_never_replaced(tmp_path, monkeypatch, place):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with pytest.raises(FileExistsError, match="working directory"):
+        export(small(NAME), place)
+    assert Path.cwd() == tmp_path / "here"
+
+
+@pytest.mark.parametrize("wrap", [lambda block: torch.compile(block, backend="eager"), checkpoint_wrapper])
+def test_a_model_whose_blocks_are_wrapped(tmp_path, wrap):
+    model, x = small(NAME), torch.randn(1, 3, 16, 16)
+    expected = model(x)
+    model.blocks[0] = wrapped = wrap(model.blocks[0])
+    model.blocks[1].compile(backend="eager")
+    export(model, tmp_path)
+    assert model.blocks[0] is wrapped
+    for loaded in (timm.create_model(f"local-dir:{tmp_path}", pretrained=True), from_state(NAME, model.state_dict())):
+        assert_close(loaded.eval()(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        (NAME, {"pyramid": True, "depth": 4}),
+        (NAME, {"pyramid": True, "depth": 4, "out_indices": (0, 1)}),
+        ("swin_relbias_tiny", {"feature_cls": "getter"}),
+    ],
+)
+def test_a_feature_model_comes_back_with_its_own_layers(tmp_path, name, args):
+    model, x = small(name, features_only=True, **args), torch.randn(1, 3, 32, 48)
+    export(model, tmp_path)
+    assert_close(timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()(x), model(x))
+    with pytest.raises(ValueError, match="features_only model's"):
+        timm.create_model(f"local-dir:{tmp_path}", pretrained=True, features_only=False)
+
+
+@pytest.mark.parametrize("route", ["wrapper", "timm_model", "convert"])
+@pytest.mark.parametrize("labels", [None, ["x", "y"]])
+def test_transformers_wrapper_loses_nothing(tmp_path, route, labels):
+    export(small(NAME), tmp_path / "base", labels=list("abcde"), data_config={"mean": MEAN}, license="mit")
+    head = {"id2label": dict(enumerate(labels)), "num_labels": 2, "ignore_mismatched_sizes": True} if labels else {}
+    wrapper = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "base", **head)
+    export({"wrapper": wrapper, "timm_model": wrapper.timm_model, "convert": convert(wrapper)}[route], tmp_path / "out")
+    saved, x = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True).eval(), torch.randn(1, 3, 16, 16)
+    cfg = saved.pretrained_cfg
+    assert (cfg["label_names"], cfg["mean"], cfg["license"]) == (labels or list("abcde"), MEAN, "mit")
+    assert_close(saved(x), wrapper(x).logits)
+
+
+def test_the_old_names_that_transformers_saves_with_a_new_head_are_dropped(tmp_path):
+    export(small(NAME), tmp_path / "base", labels=list("abcde"))
+    head = {"num_labels": 2, "ignore_mismatched_sizes": True}
+    transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "base", **head).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="5 label_names for 2 outputs"):
+        assert "label_names" not in convert(tmp_path).pretrained_cfg
+
+
+def test_a_timm_model_whose_wrapper_is_gone_warns(tmp_path):
+    export(small(NAME), tmp_path / "base")
+    model = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "base").timm_model
+    gc.collect()
+    with pytest.warns(UserWarning, match="in place of its timm_model"):
+        export(model, tmp_path / "out")

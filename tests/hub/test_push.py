@@ -1,15 +1,13 @@
 """huggingface_hub reads its endpoint at import, so a client that loads from the server is a new process."""
 
 import json
-import os
 import shlex
 import subprocess
-import threading
 from functools import partial
 
 import pytest
 import torch
-from hub_server import TOKEN, Hub
+from hub_server import TOKEN
 from huggingface_hub import HfApi
 from support import COMMAND, contents, image_folder, python, save_run, small
 from torch.testing import assert_close
@@ -20,21 +18,6 @@ import json, sys, timm, timm_rope_vit, torch
 model = timm.create_model(sys.argv[1], pretrained=True).eval()
 print(json.dumps([model(torch.ones(1, 3, 16, 20)).tolist(), model.pretrained_cfg.get("label_names")]))
 """
-
-
-@pytest.fixture
-def hub():
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture
-def env(hub, tmp_path):
-    clean = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
-    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "cache"), "HF_TOKEN": TOKEN, "NO_PROXY": "127.0.0.1"}
-    return clean | settings | {"HF_HUB_DISABLE_XET": "1"}
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from timm.data import create_dataset, create_naflex_loader
 from torch.testing import assert_close
 
 from timm_rope_vit import export
-from timm_rope_vit.inference.classify import eval_transform, preprocess
+from timm_rope_vit.inference.running import eval_transform, preprocess
 
 NAME, CLASSES = "vit_rope_mixed_tiny", list("abcde")
 SIZES = [(50, 11), (13, 40), (20, 20), (50, 11), (9, 7)]  # the fourth shares a batch with the first

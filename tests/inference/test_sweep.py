@@ -116,3 +116,14 @@ def test_a_folder_matches_a_whole_name_before_a_part_and_never_two():
     names = ["ç", "cat, kitten", "kitten", "crane", "crane", "a, b", "b, c"]
     folders = ["c\N{COMBINING CEDILLA}", "cat", "kitten", "crane", "b", "kit"]
     assert match_classes(folders, names) == {folders[0]: 0, "cat": 1, "kitten": 2}
+
+
+def test_wrappers_spaces_and_results_among_the_data(tmp_path, cli):
+    source = photos(tmp_path / "download/colours", "plain")
+    (source / "red").rename(source / "dark  red")
+    cli("prepare", "download", "data")
+    fit_run(tmp_path / "run.pth.tar", "data")
+    cli("export", "run.pth.tar", "model")
+    for out in ("download/results", "download/results", "download/colours/more", "download"):
+        code, printed, err = cli("sweep", "model", "--data", "download", "--sizes", 16, "--out", out, "--overwrite")
+        assert (code, "| 100.0 |" in printed, err) == (0, True, "")

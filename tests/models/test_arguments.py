@@ -54,3 +54,26 @@ def test_a_saved_model_reads_its_text_as_it_was_read_when_it_was_saved(tmp_path)
             assert torch.equal(reloaded(x), model(x))
             assert model_arguments(reloaded)["abs_pos"] == (model is on)
             save_for_hf(reloaded, tmp_path / folder, safe_serialization=True)
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        *({"depth": -1}, {"reg_tokens": -1}, {"patch_drop_rate": 1}, {"drop_path_rate": 1.5}, {"drop_rate": -0.1}),
+        *({"depth": 10**6}, {"img_size": 10**6}, {"num_heads": 0}, {"embed_dim": 10**6}, {"num_classes": 10**9}),
+        *({"img_size": 30_000}, {"mlp_ratio": float("nan")}),
+    ],
+    ids=str,
+)
+def test_a_number_out_of_range_is_refused_by_name(argument):
+    with pytest.raises(ValueError, match=f"^{next(iter(argument))} "):
+        small("vit_relbias_tiny", **argument)
+
+
+@pytest.mark.parametrize("name", ["vit_relbias_tiny", "test_vit"])
+@pytest.mark.parametrize(
+    "change", [{"model_args": {"depth": 10**6}}, {"pretrained_cfg": {"input_size": [3, 10**6, 9]}}]
+)
+def test_a_strangers_folder_is_refused_at_a_stated_limit(tmp_path, cli, name, change):
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": name, "pretrained_cfg": {}} | change))
+    assert "must lie between" in cli("predict", tmp_path, "image.png")[2]

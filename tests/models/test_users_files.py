@@ -108,3 +108,35 @@ def test_yacs_settings_beside_the_weights_load_but_other_objects_do_not(tmp_path
     with pytest.raises(RuntimeError, match="blocked"):
         from_file(name, tmp_path / "bad.pth")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("layout", ["timm", "Meta", "Meta's trainer"])
+@pytest.mark.parametrize("registers", [0, 4])
+def test_a_dinov2_file_loads(layout, registers):
+    source = timms("vit_small_patch14_reg4_dinov2" if registers else "vit_small_patch14_dinov2")
+    state = source.state_dict()
+    if layout != "timm":
+        state["mask_token"] = torch.zeros(1, 32)
+        if registers:  # Meta embeds the class token's position, and not the registers'
+            state["register_tokens"], shift = state.pop("reg_token"), torch.randn(1, 1, 32)
+            state |= {"cls_token": state["cls_token"] - shift, "pos_embed": torch.cat((shift, state["pos_embed"]), 1)}
+    if layout == "Meta's trainer":
+        state = {"teacher": {"backbone." + key.replace("blocks.", "blocks.0."): t for key, t in state.items()}}
+    model = from_state("vit_pyramid_dinov2_small", state, reg_tokens=registers)
+    assert_close(model(IMAGES), source(IMAGES), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("added", [{"rope": "mixed"}, {"rel_bias": "table"}, {"rope": "mixed", "abs_pos": True}])
+@pytest.mark.parametrize("name", ["vit_rope_axial_tiny", "swin_relbias_tiny"])
+def test_an_encoding_that_is_added_by_name_starts_neutral(name, added):
+    source = small(name)
+    assert_close(from_state(name, source.state_dict(), **added)(IMAGES), source(IMAGES), rtol=0, atol=2e-5)
+
+
+def test_a_tags_axial_rope_becomes_mixed_but_a_files_is_not_dropped(publish):
+    source = timms()
+    publish(source.state_dict())
+    model = timm.create_model(AXIAL, True, None, {"num_classes": 5}, rope="mixed", **SMALL_VIT).eval()
+    assert_close(model(IMAGES), source(IMAGES), rtol=0, atol=2e-5)
+    with pytest.raises(ValueError, match=r"lacks .*rope"):
+        from_state(AXIAL, source.state_dict(), rope="mixed", rope_theta=100, rope_axes="xy")

@@ -3,7 +3,7 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image
 
-from timm_rope_vit.data.finding import find_images, find_splits
+from timm_rope_vit.data.finding import find_images
 from timm_rope_vit.data.images import read_image
 
 GREY = np.arange(6 * 8, dtype=np.uint8).reshape(6, 8) * 5
@@ -93,18 +93,3 @@ def test_every_format_is_found_and_nothing_else(tmp_path):
     skipped = {}
     assert list(find_images(tmp_path, skipped.__setitem__)) == [tmp_path / name for name in images]
     assert len(skipped) == len(others) + 2
-
-
-@pytest.mark.parametrize(
-    ("folders", "splits"),
-    [
-        (["Train/cat", "val/cat", "test", "notes"], ["train", "test", "validation"]),
-        (["train/cat"], ["train"]),
-        (["train", "car"], []),
-        (["train/steam", "car"], []),
-    ],
-)
-def test_a_class_of_trains_is_no_split(tmp_path, folders, splits):
-    for folder in folders:
-        (tmp_path / folder).mkdir(parents=True)
-    assert list(find_splits(tmp_path).values()) == splits

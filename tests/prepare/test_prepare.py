@@ -118,3 +118,77 @@ def test_it_refuses_to_touch_the_source_or_other_peoples_files(tmp_path, cli):
     shutil.rmtree(tmp_path / "photos/red")
     assert cli("prepare", "photos", "data", "--overwrite")[0] == 0
     assert (tmp_path / "data/classes.txt").read_text() == "blue\ngreen\n"
+
+
+@pytest.mark.parametrize("added", ["train/red/mine.jpg", "train/notes.txt", "validation/new/a.png", ".git/HEAD"])
+def test_overwrite_spares_what_the_user_added(tmp_path, cli, added):
+    photos(tmp_path / "photos", "plain")
+    cli("prepare", "photos", "data")
+    (tmp_path / "data" / added).parent.mkdir(exist_ok=True)
+    (tmp_path / "data" / added).write_text("mine")
+    before = contents(tmp_path)
+    code, _, err = cli("prepare", "photos", "data", "--overwrite")
+    assert (code, f"data/{added}" in err, contents(tmp_path)) == (1, True, before)
+
+
+def fill(tmp_path, folders):
+    """Three pictures in each of these folders. Gives each picture's folder."""
+    origins = {number: folders.split()[number // 3] for number in range(3 * len(folders.split()))}
+    for number, folder in origins.items():
+        save(tmp_path / "photos" / folder / f"{number % 3}.png", number)
+    return origins
+
+
+@pytest.mark.parametrize(
+    ("folders", "flags", "classes", "held_out"),
+    [
+        ("training_set/cat training_set/dog test_set/cat test_set/dog", "", "cat dog", {"test": "test_set"}),
+        ("train/cat train/dog dev/cat dev/dog", "", "cat dog", {"validation": "dev"}),
+        ("train/cat train/dog holdout/cat holdout/dog", "", "cat dog", {"validation": "holdout"}),
+        ("x/seg_train/a/cat x/seg_train/a/dog x/seg_test/b/cat x/pred/pred", "", "cat dog", {"test": "x/seg_test"}),
+        ("TrainSet/cat TrainSet/dog test", "", "cat dog", {}),
+        ("archive/pets/cat archive/pets/dog archive", "", "cat dog", {}),
+        ("val/cat val/dog test/cat test/dog", "", "cat dog", {}),
+        ("car train", "", "car train", {}),
+        ("car train/steam", "", "car train", {}),
+        ("cat/train cat/test dog/train dog/test", "", "cat dog", {}),
+        ("cat/tabby cat/manx dog/pug dog/husky", "", "cat dog", {}),
+        ("cat/tabby cat/manx dog/pug dog/husky", "--class-level 2", "husky manx pug tabby", {}),
+        ("a/cat a/dog b/cat b/dog", "--class-level 1", "a b", {}),
+        ("a/cat a/dog b/cat b/dog", "--class-level 2", "cat dog", {}),
+        ("a/cat a/dog b/cat b/dog", "--train b", "cat dog", {"validation": "a"}),
+        ("train/pet/cat train/farm/cow val/pet/cat val/farm/cow", "--class-level 3", "cat cow", {"validation": "val"}),
+        ("test train", "--class-level 1", "test train", {}),
+    ],
+)
+def test_the_structure_decides_the_classes_and_splits(tmp_path, cli, folders, flags, classes, held_out):
+    origins = fill(tmp_path, folders)
+    code, out, err = cli("prepare", "photos", "data", *flags.split())
+    assert (code, (tmp_path / "data/classes.txt").read_text().split()) == (0, classes.split()), err
+    sides = {path.name: as_train_py_reads(path.parent, path.name) for path in tmp_path.glob("data/*") if path.is_dir()}
+    assert all(name in origins[number].split("/") for side in sides.values() for name, number in side)
+    for split, folder in held_out.items():
+        assert {number for _, number in sides[split]} == {n for n, at in origins.items() if at.startswith(folder + "/")}
+    for name in classes.split():
+        counts = [sum(label == name for label, _ in sides[s]) for s in ("train", "validation", "test") if s in sides]
+        assert [*map(str, counts), name] in [line.split() for line in out.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("folders", "table", "flags"),
+    [
+        ("a/cat a/dog b/cat b/dog", None, ["--class-level 1", "--class-level 2 if they are cat, dog", "--train a"]),
+        ("w/train/a/cat w/train/a/dog w/train/b/cat w/train/b/dog", None, ["--class-level 3", "--class-level 4"]),
+        ("train/cat train/dog unlabelled", None, ["--class-level 1", "--class-level 2", "--train train"]),
+        ("train test", "train.csv", ["--class-level 1", "--labels photos/train.csv"]),
+        ("train public", "train_labels.csv", ["--labels photos/train_labels.csv"]),
+        ("train test", None, ["--class-level 1", "--labels FILE"]),
+        ("images", "labels.csv", ["--labels photos/labels.csv"]),
+    ],
+)
+def test_a_layout_with_two_readings_names_the_flag_for_each(tmp_path, cli, folders, table, flags):
+    fill(tmp_path, folders)
+    if table:
+        (tmp_path / "photos" / table).touch()
+    code, _, err = cli("prepare", "photos", "data")
+    assert (code, [flag for flag in flags if flag not in err], (tmp_path / "data").exists()) == (1, [], False), err

@@ -187,3 +187,21 @@ def test_a_hugging_face_data_set(tmp_path, data, train, exported, monkeypatch, s
     train(None, dataset="hfds/sets/colours", train_split=splits[0], val_split=splits[1], **keys)
     monkeypatch.chdir(data)
     assert exported()[:2] == (names, score)
+
+
+@pytest.mark.parametrize("text", ["\ufeffblue\ngreen\nred\n", "Blue\ngreen\nred\n"])
+def test_a_class_that_the_map_hid_from_training_stops_the_export(tmp_path, data, train, export, text):
+    (tmp_path / "map.txt").write_text(text, encoding="utf-8")
+    assert train(class_map="map.txt") == 100
+    code, _, err = export()
+    assert (code, "never trained" in err, "'blue'" in err, (tmp_path / "out").exists()) == (1, True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("names", "gap"),
+    [("green red", "leave out the images of 'blue'"), ("pink blue green red", "no training images of 'pink'")],
+)
+def test_the_card_says_what_the_score_leaves_out(tmp_path, data, train, exported, names, gap):
+    (tmp_path / "map.txt").write_text(names.replace(" ", "\n"))
+    train(class_map="map.txt")
+    assert gap in exported()[2]

@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from . import attention, config, convert, export, list_models, predict, prepare, push, run, sweep
+from . import attention, config, convert, embed, export, list_models, predict, prepare, push, run, sweep
 
 _COMMANDS = {
     "list": list_models,
@@ -20,6 +20,7 @@ _COMMANDS = {
     "push": push,
     "convert": convert,
     "predict": predict,
+    "embed": embed,
     "sweep": sweep,
     "attention": attention,
 }

@@ -10,6 +10,14 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="where the model runs, such as cuda (default: %(default)s)")
 
 
+def add_images(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help=MODEL_HELP)
+    parser.add_argument("images", nargs="+", metavar="image", help="a file of at most 120 megapixels, or a folder")
+    parser.add_argument("--native", action="store_true", help="do not resize or crop; up to 4.2 megapixels")
+    parser.add_argument("--batch-size", type=positive, default=32, help="default: %(default)s")
+    add_device(parser)
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")

@@ -26,16 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit.data.images import read_image
-    from timm_rope_vit.inference.classify import input_size, open_model
     from timm_rope_vit.inference.overlay import draw_attention
-    from timm_rope_vit.staging import recover, staged
+    from timm_rope_vit.inference.running import input_size, open_model
+    from timm_rope_vit.staging import new_file, staged
 
-    out = args.out if args.out.suffix or args.out.exists() else args.out.with_suffix(".png")
-    recover(out)
-    if out.exists() and not out.is_file():
-        raise FileExistsError(f"{out} is not a file. Pass --out with a file's name, such as attention.png.")
-    if out.exists() and not args.overwrite:
-        raise FileExistsError(f"{out} exists. Pass another --out, or --overwrite.")
+    out = new_file(args.out, ".png", args.overwrite)
     model = open_model(args.model)
     image = read_image(args.image, input_size(model)[0])
     figure = draw_attention(model, image, args.blocks, args.pixel, args.size)

@@ -25,25 +25,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("DEPTH", "HEIGHT", "WIDTH"),
         help="inflate an image model into one for clips and volumes",
     )
+    parser.add_argument("--in-chans", type=positive, metavar="BANDS", help="take this many input channels")
     parser.add_argument("--inexact", action="store_true", help="allow a change that needs fine-tuning afterwards")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is already there")
 
 
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit import convert
-    from timm_rope_vit.conversion.sources import hub_id
     from timm_rope_vit.conversion.timm_parts import drop_rates
     from timm_rope_vit.hub.card import Provenance, as_text
     from timm_rope_vit.hub.folder import check_destination, write_folder
+    from timm_rope_vit.models.notes import read_note
 
     check_destination(args.out, args.overwrite)
-    options = ("rope", "rel_bias", "abs_pos", "window_size", "global_attn_indexes", "pyramid", "patch_size")
+    options = ("rope", "rel_bias", "abs_pos", "window_size", "global_attn_indexes", "pyramid", "patch_size", "in_chans")
     model: Any = convert(args.source, **{name: getattr(args, name) for name in options}, exact=not args.inexact)
     outcome = _outcome(args)
-    base_model = hub_id(args.source)
-    origin = base_model or Path(args.source.removeprefix("local-dir:")).resolve().name  # never the whole local path
+    folder = Path(args.source.removeprefix("local-dir:"))
+    base_model = None if folder.is_dir() else read_note(model.pretrained_cfg, "base_model")
+    origin = base_model or folder.resolve().name  # never the whole local path
     summary = f"Converted from {as_text(origin)}. {outcome}"
-    write_folder(model, args.out, Provenance(summary, base_model), overwrite=args.overwrite, rates=drop_rates(model))
+    write_folder(model, args.out, Provenance(summary), overwrite=args.overwrite, rates=drop_rates(model))
     print(f"Wrote and verified {args.out}, a {model.pretrained_cfg['architecture']}. {outcome}")
     return 0
 
@@ -52,6 +54,8 @@ def _outcome(args: argparse.Namespace) -> str:
     if args.inexact:
         return "It may need fine-tuning."
     where = " on images of the source's size" if args.window_size else ""
+    if args.in_chans:
+        where += " of a grey image" if args.in_chans == 1 else " of the source's channels, which come first"
     if args.patch_size:
         return f"On a still clip that is one patch deep, it computes what the source does{where}."
     return f"It computes the same function{where}."

@@ -3,39 +3,32 @@
 import argparse
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
-from .arguments import MODEL_HELP, add_device, positive
+from .arguments import add_images, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help=MODEL_HELP)
-    parser.add_argument("images", nargs="+", metavar="image", help="a file of at most 120 megapixels, or a folder")
+    add_images(parser)
     parser.add_argument("--top", type=positive, default=5, help="how many classes (default: %(default)s)")
-    parser.add_argument("--native", action="store_true", help="do not resize or crop; up to 4.2 megapixels")
     parser.add_argument("--json", action="store_true", help="print one JSON list, with an entry per image")
-    add_device(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from timm_rope_vit.data.finding import list_images
+    from timm_rope_vit.data.finding import expand_folders
     from timm_rope_vit.data.images import UnreadableImageError
-    from timm_rope_vit.inference import classify
+    from timm_rope_vit.inference import classify, running
 
-    device = classify.usable_device(args.device)
-    files = [str(file) for name in args.images for file in (list_images(Path(name)) if Path(name).is_dir() else [name])]
-    model = classify.open_model(args.model).to(device)
+    device, files = running.usable_device(args.device), expand_folders(args.images)
+    model = running.open_model(args.model).to(device)
     names = classify.class_names(model, descriptive=True)
-    transform = None if args.native else classify.eval_transform(model)
+    transform = running.native_transform(model) if args.native else running.eval_transform(model)
     entries: list[dict[str, Any]] = []
     try:
-        for file in files:
-            try:
-                (outputs,) = classify.run_model(model, [classify.preprocess(model, file, transform)])
-            except UnreadableImageError as error:
-                print(error, file=sys.stderr)
-                entries.append({"image": file, "error": error.reason})
+        for outputs, file in running.run_on_files(model, zip(files, files, strict=True), transform, args.batch_size):
+            if isinstance(outputs, UnreadableImageError):
+                print(outputs, file=sys.stderr)
+                entries.append({"image": file, "error": outputs.reason})
                 continue
             entries.append({"image": file, "classes": classify.interpret(model, outputs, names, args.top)})
             if not args.json:

@@ -23,9 +23,15 @@ def run(args: argparse.Namespace) -> int:
             "leave out --naflex-patchify-channels-first, or their pretrained weights will see scrambled patches.",
             file=sys.stderr,
         )
-    import timm_rope_vit  # noqa: F401
+    from timm_rope_vit.downloads import DownloadError, explained_downloads  # the import registers the models
 
     # Unlike `python SCRIPT`, this keeps the checkout off sys.path, so the script gets the installed timm.
     sys.argv = [str(args.script), *args.arguments]
-    runpy.run_path(str(args.script), run_name="__main__")
+    try:
+        with explained_downloads():
+            runpy.run_path(str(args.script), run_name="__main__")
+    except DownloadError as error:
+        print(f"timm-rope-vit run: {error}", file=sys.stderr)
+        print("`timm-rope-vit prepare --model` prints the commands for a folder or other weights.", file=sys.stderr)
+        return 1
     return 0

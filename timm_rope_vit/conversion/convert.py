@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from timm.layers import get_device_dtype
 from torch import nn
 
@@ -15,17 +14,17 @@ from ..formats.tensors import STEM
 from ..layers.checks import as_size
 from ..models.arguments import VitArguments, WindowSize
 from ..models.backbone import Backbone
+from ..models.changed_encodings import is_exact_change, with_encoding
 from ..models.loading import check_keys
 from ..models.swin import windows_per_stage
+from .channels import with_channels
 from .describe import describe
 from .description import Description
+from .from_trainer import bare_model
 from .from_transformers import describe_live, is_transformers_model
 from .inflate import inflate, rope_for_depth, start_depth_frequencies
 from .sources import open_for_conversion
 from .verify import verify
-
-_SLOT_KEYS = {"rope": ".rope.", "rel_bias": ".rel_bias.", "abs_pos": "pos_embed"}
-_IDENTITY_AT_ZERO = {"rope": "mixed", "rel_bias": "table", "abs_pos": True}
 
 
 def convert(
@@ -38,6 +37,7 @@ def convert(
     global_attn_indexes: Sequence[int] | None = None,
     pyramid: bool | None = None,
     patch_size: Sequence[int] | None = None,
+    in_chans: int | None = None,
     exact: bool = True,
 ) -> nn.Module:
     """Copy a ViT or Swin of timm or transformers, or torchvision's Video Swin, into one of our registered models.
@@ -61,6 +61,8 @@ def convert(
         patch_size: (depth, height, width) inflates an image model into one for clips and volumes. With the
             source's own height and width, a still clip that is one patch deep gives the image's output.
             `rope` then defaults to `"mixed"`, which learns the new axis.
+        in_chans: More channels follow the source's own and start with no weight. One channel gives the output
+            that the source gives with that channel in each of its own.
         exact: False allows a request that changes the function, such as adding axial RoPE or
             dropping an encoding. The result then needs fine-tuning.
 
@@ -68,6 +70,9 @@ def convert(
         ValueError: The source uses an option that we lack, or the request cannot be exact.
     """
     live, source = _open(model)
+    own_channels = source.args["in_chans"]
+    if in_chans is not None and in_chans != own_channels:
+        source = with_channels(source, in_chans)
     inflated_patch = _inflated_patch(source, patch_size)
     is_inflated = inflated_patch is not None
     if inflated_patch is not None:
@@ -85,7 +90,7 @@ def convert(
     losses += [
         f"Going from {slot}={source.args[slot]!r} to {value!r} changes what the model computes"
         for slot, value in changes.items()
-        if not _is_exact(slot, source.args[slot], value)
+        if not is_exact_change(slot, source.args[slot], value)
     ]
     grid, axes = converted.patch_embed.grid_size, slice(int(is_inflated), None)  # any window covers a depth of one
     if _windows(source.args, grid, axes) != _windows(source.args | layout, grid, axes):
@@ -101,13 +106,13 @@ def convert(
     if losses:
         warnings.warn(f"{'. '.join(losses)}. The converted model needs fine-tuning.", stacklevel=2)
     elif live is not None and not next(live.parameters()).is_meta:
-        verify(live, converted, is_inflated)
+        verify(live, converted, own_channels, is_inflated)
     return converted.train(live is not None and live.training)
 
 
 def _open(model: nn.Module | str | os.PathLike[str]) -> tuple[nn.Module | None, Description]:
     """The source as a module, unless it is transformers' files, and its description."""
-    opened = model if isinstance(model, nn.Module) else open_for_conversion(os.fspath(model))
+    opened = bare_model(model) if isinstance(model, nn.Module) else open_for_conversion(os.fspath(model))
     if isinstance(opened, Description):
         return None, opened
     return opened, describe_live(opened) if is_transformers_model(opened) else describe(opened)
@@ -124,10 +129,6 @@ def _inflated_patch(source: Description, patch_size: Sequence[int] | None) -> tu
             f"to make them {patch_size}, call set_input_size(patch_size=...) on the converted model."
         )
     return as_size("patch_size", patch_size, axes=3)
-
-
-def _is_exact(slot: str, old: object, new: object) -> bool:
-    return new == _IDENTITY_AT_ZERO[slot] and old in ("none", False, "axial")
 
 
 def _check_layout(source: Description, layout: Args) -> None:
@@ -150,14 +151,5 @@ def _windows(args: Args, grid: Sequence[int], axes: slice) -> Sequence[Sequence[
 def _with_new_encodings(source: Description, changes: dict[str, Any], fresh: State) -> State:
     state = source.state | {key: tensor for key, tensor in fresh.items() if key.endswith(".attn.window")}
     for slot, value in changes.items():
-        old = {key: state.pop(key) for key in list(state) if _SLOT_KEYS[slot] in key}
-        for key, tensor in fresh.items():
-            if _SLOT_KEYS[slot] not in key:
-                continue
-            if key.endswith("_grid"):  # it stays with the weights
-                state[key] = old.get(key, tensor)
-            elif _is_exact(slot, source.args[slot], value):
-                state[key] = old[key].expand_as(tensor) if key in old else torch.zeros_like(tensor)
-            else:
-                state[key] = tensor
+        state = with_encoding(state, fresh, slot, is_exact_change(slot, source.args[slot], value))
     return state

@@ -13,6 +13,7 @@ from ..formats.format import Target, require
 from ..formats.swin import SWIN, SWINV2, V2_ARGS
 from ..hub.folder import model_arguments
 from ..models.backbone import Backbone
+from ..models.features import Features
 from .description import Description
 from .from_torchvision import describe_video_swin
 from .timm_parts import activation, carried_cfg, drop_rates, shared_args
@@ -23,6 +24,8 @@ def describe(model: Any) -> Description:
     if isinstance(model, Backbone):
         args = model_arguments(model) | drop_rates(model)
         return Description("swin" if "depths" in args else "vit", args, dict(model.state_dict()), carried_cfg(model))
+    if isinstance(model, Features):
+        raise ValueError("Convert the model without features_only, save it, and load that folder with features_only.")
     if type(model) in (swin_transformer.SwinTransformer, swin_transformer_v2.SwinTransformerV2):
         return _swin(model)
     if type(model) is SwinTransformer3d:

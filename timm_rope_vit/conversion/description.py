@@ -7,6 +7,7 @@ import timm
 
 from ..formats.format import Args, State
 from ..models.entrypoints import ENTRYPOINTS, default_cfgs
+from ..models.notes import without_head
 
 
 @dataclass
@@ -26,7 +27,7 @@ class Description:
         # In the overlay, the size of the preprocessing holds even where the model is stored at another.
         overlay = {} if "img_size" in overrides else {"input_size": cfg["input_size"]}
         if args["num_classes"] != self.args["num_classes"]:
-            cfg = {key: value for key, value in cfg.items() if key not in ("label_names", "notes")}
+            cfg = without_head(cfg)
         cfg |= {"num_classes": self.args["num_classes"], "state_dict": self.state if pretrained else None}
         model: Any = timm.create_model(name, pretrained, cfg, overlay, **args)
         model.pretrained_cfg.pop("state_dict", None)

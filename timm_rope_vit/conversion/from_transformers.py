@@ -14,8 +14,10 @@ from ..formats.format import Args, Config, Format, Size, State, Target
 from ..formats.tensors import divides
 from ..formats.transformers.preprocessing import read_preprocessing
 from ..hub.repository import Repository
-from ..hub.tasks import PROBLEM_TYPES, record_task
+from ..hub.tasks import record_problem_type
+from ..models.limits import check_ranges
 from ..models.loading import summarise
+from ..models.notes import write_note
 from .description import Description
 
 _OTHER_HEADS = r"(\w+\.)?pooler\.dense|decoder|lm_head|decode_head|auxiliary_head|fpn\d?"
@@ -27,14 +29,14 @@ def is_transformers_model(model: nn.Module) -> bool:
 
 
 def describe_saved(repository: Repository, config: Config) -> Description:
-    family = _family(config)  # before the download
+    family = family_of(config)  # before the download
     return _describe(family, config, repository.weights(), repository)
 
 
 def describe_live(model: Any) -> Description:
     """The model does not hold its preprocessing and licence, so they come from where it was loaded."""
     config = model.config.to_dict()
-    return _describe(_family(config), config, dict(model.state_dict()), _origin(model.name_or_path))
+    return _describe(family_of(config), config, dict(model.state_dict()), origin_of(model.name_or_path))
 
 
 def outputs_to_compare(source: Any, images: Tensor, converted: Any, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,7 +56,7 @@ def outputs_to_compare(source: Any, images: Tensor, converted: Any, x: Tensor) -
     return source(pixel_values=images, return_dict=True).logits, converted(x)
 
 
-def _family(config: Config) -> Format:
+def family_of(config: Config) -> Format:
     families = {model_type: family for family in FORMATS for model_type in family.model_types}
     if config["model_type"] not in families:
         raise ValueError(
@@ -64,7 +66,7 @@ def _family(config: Config) -> Format:
     return families[config["model_type"]]
 
 
-def _origin(name: str) -> Repository | None:
+def origin_of(name: str) -> Repository | None:
     if name and Path(name).is_dir():
         return Repository(name, is_local=True)
     try:
@@ -77,18 +79,19 @@ def _describe(family: Format, config: Config, state: State, repository: Reposito
     assert family.read_config and family.backbone
     state = _without_other_heads(state)
     args = family.read_config(config, family.rename(state))
+    check_ranges(args)
     processor = repository.processor() if repository else None
     cfg = read_preprocessing(processor, config["model_type"], (args["in_chans"], *args["img_size"]))
+    check_ranges(cfg)
     size = cfg["input_size"][1:]
     if size != args["img_size"]:
         _resize_as_transformers_does(args, size)
 
     cfg["license"] = repository.license() if repository else "unknown"
+    write_note(cfg, "base_model", repository.hub_id if repository else None)
     if "classifier.weight" in state:
         cfg["label_names"] = _labels(config, args["num_classes"])
-        for task, problem_type in PROBLEM_TYPES.items():
-            if config.get("problem_type") == problem_type:
-                record_task(cfg, task)
+        record_problem_type(cfg, config.get("problem_type"))
     state = family.translate(state, Target({"proj_bias": True} | args, args["img_size"]))
     return Description(family.backbone, args, state, cfg, family.caveat(args | {"img_size": size}))
 

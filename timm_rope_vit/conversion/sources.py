@@ -1,17 +1,14 @@
 """Load a model from whatever a user calls it: a registered name, or a timm or transformers folder or Hub id."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import timm
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-from safetensors import SafetensorError
 from torch import nn
 
-from ..hub.repository import Repository
+from ..hub.repository import Repository, explained_loading
+from ..models.notes import record_base_model
 from .description import Description
 from .from_torchvision import VIDEO_SWINS, load_video_swin
 from .from_transformers import describe_saved
@@ -21,11 +18,6 @@ def timm_name(source: str) -> str:
     """The name that `timm.create_model` knows this source by."""
     path = Path(source)
     if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise ValueError(
-                f"{source} has no config.json. If it is a run of train.py, `timm-rope-vit export` it first; "
-                "if it is a run of transformers, give one of its checkpoint folders."
-            )
         return f"local-dir:{source}"
     if path.is_file():
         raise ValueError(
@@ -38,14 +30,10 @@ def timm_name(source: str) -> str:
     raise ValueError(f"{source} is not a folder, a Hub id or a model name. `timm-rope-vit list` shows the names.")
 
 
-def hub_id(source: str) -> str | None:
-    """Where on the Hub the source's weights are, unless they are local."""
-    if _is_video_swin(source):
-        return None
-    scheme, _, name = timm_name(source).partition(":")
-    if scheme in ("hf-hub", "local-dir"):
-        return name.partition("@")[0] if scheme == "hf-hub" else None
-    return getattr(timm.get_pretrained_cfg(source), "hf_hub_id", None)
+def repository_of(source: str) -> Repository | None:
+    """The source's folder or Hub repository, unless it is a registered name."""
+    scheme, _, location = timm_name(source).partition(":")
+    return Repository(location, is_local=scheme == "local-dir") if location else None
 
 
 def load_model(source: str, **model_args: Any) -> nn.Module:
@@ -61,40 +49,28 @@ def load_model(source: str, **model_args: Any) -> nn.Module:
 
 def open_source(source: str, **model_args: Any) -> nn.Module | Description:
     """The model if timm can load it, and otherwise the description of transformers' files."""
-    name = timm_name(source)
-    scheme, _, location = name.partition(":")
-    with _explained(source):
-        if location:
-            repository = Repository(location, is_local=scheme == "local-dir")
-            config = repository.read_json(repository.file("config.json"))
-            if "architecture" not in config:
-                if "model_type" not in config:
-                    raise ValueError(
-                        f"The config.json of {source} is damaged: it has neither timm's architecture nor "
-                        "transformers' model_type. Save the model again."
-                    )
-                return describe_saved(repository, config)
-        model: nn.Module = timm.create_model(name, pretrained=True, **model_args)
+    repository = repository_of(source)
+    with explained_loading(source):
+        if repository and "architecture" not in (config := repository.config()):
+            return describe_saved(repository, config)
+        model: Any = timm.create_model(timm_name(source), pretrained=True, **model_args)
+    record_base_model(model.pretrained_cfg)
+    _drop_stale_labels(model.pretrained_cfg, source)
     return model.eval()
 
 
 def open_for_conversion(source: str) -> nn.Module | Description:
     """As `open_source`, and also torchvision's Video Swin by its name."""
-    return load_video_swin(source) if _is_video_swin(source) else open_source(source)
+    return load_video_swin(source) if source in VIDEO_SWINS and not Path(source).exists() else open_source(source)
 
 
-def _is_video_swin(source: str) -> bool:
-    return source in VIDEO_SWINS and not Path(source).exists()
-
-
-@contextmanager
-def _explained(source: str) -> Iterator[None]:
-    try:
-        yield
-    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-        raise OSError(
-            f"{source} is no local folder, and the Hub did not deliver it ({type(error).__name__}). "
-            "Check the name and your connection; a private model needs `hf auth login`."
-        ) from error
-    except (SafetensorError, EOFError) as error:
-        raise ValueError(f"The weights of {source} are damaged ({error}). Copy or download them again.") from error
+def _drop_stale_labels(cfg: dict[str, Any], source: str) -> None:
+    """transformers saves a timm model that got a new head with the names of the old one."""
+    names = cfg.get("label_names")
+    if isinstance(names, list) and len(names) != cfg.get("num_classes", len(names)):
+        warnings.warn(
+            f"{source} has {len(names)} label_names for {cfg['num_classes']} outputs, so they are left out. "
+            "Correct its config.json, or save the model with timm_rope_vit.export.",
+            stacklevel=2,
+        )
+        del cfg["label_names"]

@@ -8,14 +8,14 @@ from torch import nn
 from ..formats.format import require
 from ..formats.tensors import mlp_ratio
 from ..models.backbone import Backbone
+from ..models.notes import without_head
 
 _ACTIVATIONS = {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu", "SiLU": "silu", "ReLU": "relu"}
 NORMS = {nn.LayerNorm: "layernorm", layers.LayerNorm: "layernorm", layers.RmsNorm: "rmsnorm"}
 _CARRIED = (
     *("input_size", "test_input_size", "interpolation", "crop_pct", "test_crop_pct", "crop_mode", "mean", "std"),
-    *("license", "origin_url", "paper_name", "paper_ids"),
+    *("license", "origin_url", "paper_name", "paper_ids", "label_names", "label_descriptions", "notes"),
 )
-_OF_THE_HEAD = ("label_names", "label_descriptions", "notes")  # the notes hold its task
 
 
 def drop_rates(model: Any) -> dict[str, float]:
@@ -37,8 +37,9 @@ def drop_rates(model: Any) -> dict[str, float]:
 
 def carried_cfg(model: Any) -> dict[str, Any]:
     source = getattr(model, "pretrained_cfg", {})
-    carried = _CARRIED + _OF_THE_HEAD * (source.get("num_classes") == model.num_classes)
-    cfg = {key: source[key] for key in carried if key in source}
+    cfg = {key: source[key] for key in _CARRIED if key in source}
+    if source.get("num_classes") != model.num_classes:
+        cfg = without_head(cfg)
     stem = model.patch_embed
     # timm's config keeps the size of the published weights when a model is built for another.
     size = tuple(cfg["input_size"][1:]) if isinstance(model, Backbone) else tuple(stem.img_size)

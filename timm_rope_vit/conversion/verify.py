@@ -12,12 +12,14 @@ from .from_transformers import is_transformers_model, outputs_to_compare
 _TOLERANCE = 2e-4
 
 
-def verify(source: nn.Module, converted: Any, is_inflated: bool) -> None:
+def verify(source: nn.Module, converted: Any, source_channels: int, is_inflated: bool) -> None:
     """Catch what reading the modules cannot see, such as a patched `forward` or a hook."""
     stem = converted.patch_embed
     shape = (1, converted.in_chans, *(stem.img_size[1:] if is_inflated else stem.img_size))
-    theirs = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(**get_device_dtype(source))
-    ours = theirs[:, :, None].repeat(1, 1, stem.patch_size[0], 1, 1) if is_inflated else theirs  # a still clip
+    ours = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(**get_device_dtype(source))
+    theirs = ours[:, :source_channels].expand(-1, source_channels, *shape[2:])
+    if is_inflated:
+        ours = ours[:, :, None].repeat(1, 1, stem.patch_size[0], 1, 1)  # a still clip
     with torch.no_grad(), evaluating(source), evaluating(converted):
         if is_transformers_model(source):
             expected, actual = outputs_to_compare(source, theirs, converted, ours)

@@ -18,7 +18,7 @@ class UnreadableImageError(ValueError):
 
     def __init__(self, file: object, reason: str) -> None:
         super().__init__(f"{file}: {reason}")
-        self.reason = reason
+        self.file, self.reason = file, reason
 
 
 def read_image(file: str | Path | IO[bytes], channels: int) -> Image.Image:

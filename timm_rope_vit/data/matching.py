@@ -3,11 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from unicodedata import normalize
 
 from timm.data import ImageNetInfo
 
-from .labels import SEPARATOR
+from .labels import SEPARATOR, class_name
 
 
 def match_classes(folders: Iterable[str], names: Sequence[str]) -> dict[str, int]:
@@ -15,7 +14,7 @@ def match_classes(folders: Iterable[str], names: Sequence[str]) -> dict[str, int
 
     A folder fits by the whole name, by one of the names of a class that has several, or as an ImageNet WordNet id.
     """
-    names = [normalize("NFC", name) for name in names]  # macOS decomposes accents
+    names = list(map(class_name, names))
     folders = list(folders)
     outputs: dict[str, list[int]] = {}
     for output, name in enumerate(names):
@@ -25,7 +24,7 @@ def match_classes(folders: Iterable[str], names: Sequence[str]) -> dict[str, int
 
     matches = {}
     for folder in folders:
-        key = normalize("NFC", folder)
+        key = class_name(folder)
         listed = f"{SEPARATOR}{key}{SEPARATOR}"
         fits = outputs.get(key) or [i for i, name in enumerate(names) if listed in f"{SEPARATOR}{name}{SEPARATOR}"]
         if len(fits) == 1:

@@ -3,6 +3,8 @@
 To add a format, describe it as a `Format` in a file of its own, and list it here.
 """
 
+from dataclasses import replace
+
 from . import sam, swin, video_swin, vit
 from .format import Format
 from .transformers import beit, clip, dinov2, dinov3, siglip
@@ -31,5 +33,7 @@ FORMATS = (
     vit.TIMM_MIXED,
     vit.BEIT,
     vit.AXIAL_OR_NONE,
+    replace(OURS, evidence="pos_embed_grid"),
+    vit.PLAIN,
     OURS,
 )

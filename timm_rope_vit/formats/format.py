@@ -60,6 +60,8 @@ class Format:
 
     def translate(self, state: State, target: Target) -> State:
         """Our state dict. The given one is left untouched."""
+        # Reshaping adds some tensors together, and their sum in 16 bits would be rounded.
+        state = {key: t.float() if t.is_floating_point() and t.element_size() < 4 else t for key, t in state.items()}
         return self.reshape(self.rename(state), target)
 
 

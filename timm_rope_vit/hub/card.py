@@ -8,6 +8,8 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCardData
 
 from ..models.backbone import Backbone
+from ..models.features import backbone_of
+from ..models.notes import read_note
 from .naflex import max_seq_len_of
 from .tasks import task_of
 
@@ -37,7 +39,6 @@ class Provenance:
     """Where the weights came from."""
 
     summary: str  # Markdown
-    base_model: str | None = None
     score: Score | None = None  # only ever from held-out images
 
 
@@ -52,7 +53,7 @@ def model_card(model: Backbone, provenance: Provenance, title: str) -> str:
         "Mean": ", ".join(f"{value:g}" for value in cfg["mean"]),
         "Standard deviation": ", ".join(f"{value:g}" for value in cfg["std"]),
         "Outputs": _OUTPUTS[task_of(model)] if model.num_classes else "features",
-        "Base model": provenance.base_model,
+        "Base model": read_note(cfg, "base_model"),
         "Licence": cfg.get("license"),
     }
     if score := provenance.score:
@@ -77,7 +78,7 @@ def model_card(model: Backbone, provenance: Provenance, title: str) -> str:
 def input_shape(model: Any) -> tuple[int, ...]:
     """One input at the trained size. timm's config has no room for a third axis, so that comes from the model."""
     channels, height, width = model.pretrained_cfg["input_size"]
-    return channels, *model.patch_embed.img_size[:-2], height, width
+    return channels, *backbone_of(model).patch_embed.img_size[:-2], height, width
 
 
 def addressed_to(card: bytes, repo_id: str) -> bytes:
@@ -124,7 +125,7 @@ def _metadata(model: Backbone, provenance: Provenance, title: str) -> ModelCardD
     else:
         task = "image-classification" if model.num_classes else "image-feature-extraction"
     data = ModelCardData(
-        library_name="timm", pipeline_tag=task, tags=["timm", "timm-rope-vit"], base_model=provenance.base_model
+        library_name="timm", pipeline_tag=task, tags=["timm", "timm-rope-vit"], base_model=read_note(cfg, "base_model")
     )
     if name := re.sub(r"[^a-z0-9.]+", "-", (cfg.get("license") or "").lower()).strip("-"):
         data.license, data.license_name = (name, None) if _HUB_LICENSES.fullmatch(name) else ("other", name)

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from .._timm_private import get_model_args, save_for_hf
 from ..models.backbone import Backbone
 from ..models.entrypoints import ENTRYPOINTS
+from ..models.features import Features, backbone_of
 from ..models.text_values import read_text_values
-from ..staging import recover, staged
+from ..staging import check_replaceable, staged
 from .card import Provenance, model_card
 from .tasks import PROBLEM_TYPES, task_of
 
@@ -25,13 +26,7 @@ FILES = ("config.json", "model.safetensors", "README.md")
 
 def check_destination(out: Path, overwrite: bool) -> None:
     """Refuse a place where writing would destroy anything but, if asked, an earlier export."""
-    recover(out)
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    if not _is_export(out):
-        raise FileExistsError(f"{out} holds something other than an exported model. Choose a new folder.")
-    if not overwrite:
-        raise FileExistsError(f"{out} already holds a model. Choose a new folder, or pass --overwrite.")
+    check_replaceable(out, "a model", lambda name: name in FILES and _names_one_of_ours(out), overwrite)
 
 
 def write_folder(
@@ -66,26 +61,31 @@ def model_arguments(model: Backbone) -> dict[str, Any]:
     saved = getattr(model, "pretrained_model_args", {})
     defaults = {name: parameter.default for name, parameter in inspect.signature(backbone).parameters.items()}
     arguments = defaults | preset | read_text_values(backbone, get_model_args(model), saved)
-    return {k: v for k, v in arguments.items() if k in defaults and v is not None and not k.endswith("_rate")}
+    names = [name for name in defaults if not name.endswith("_rate")]
+    if isinstance(model, Features):
+        names += ["features_only", "feature_cls", "out_indices"]
+    return {name: arguments[name] for name in names if arguments.get(name) is not None}
 
 
 @torch.no_grad()
 def probe(model: nn.Module, input_size: tuple[int, int, int]) -> Tensor:
     """The outputs for a fixed random image, or a clip of such frames that is two patches deep. They must be finite."""
     channels, *sides = input_size
-    patch = model.patch_embed.patch_size if isinstance(model, Backbone) else ()
+    backbone = backbone_of(model)
+    patch = backbone.patch_embed.patch_size if isinstance(backbone, Backbone) else ()
     depth = [2 * side for side in patch[:-2]]
-    outputs: Tensor = model(torch.randn(1, channels, *depth, *sides, generator=torch.Generator().manual_seed(0)))
+    outputs = model(torch.randn(1, channels, *depth, *sides, generator=torch.Generator().manual_seed(0)))
+    if isinstance(outputs, list):
+        outputs = torch.cat([features.flatten() for features in outputs])
     if not outputs.isfinite().all():
         raise ValueError("The model's outputs are not finite, so nothing was written. Did training diverge?")
     return outputs
 
 
-def _is_export(folder: Path) -> bool:
+def _names_one_of_ours(folder: Path) -> bool:
     """Other people's folders use the same three file names, so the config must name one of our models."""
     try:
-        architecture = json.loads((folder / "config.json").read_bytes())["architecture"]
-        return architecture in ENTRYPOINTS and {file.name for file in folder.iterdir()} <= {*FILES, ".DS_Store"}
+        return json.loads((folder / "config.json").read_bytes())["architecture"] in ENTRYPOINTS
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
@@ -100,6 +100,6 @@ def _save(model: Backbone, folder: Path, rates: dict[str, float]) -> None:
     except SafetensorError as error:  # how safetensors reports a full disk
         raise OSError(f"The weights could not be saved, so nothing was written ({error}).") from error
     config = json.loads((folder / "config.json").read_bytes())
-    del config["model_args"]["num_classes"]  # it also stands at the top, and transformers fails on the second
+    config["model_args"].pop("num_classes", None)  # it also stands at the top, and transformers fails on the second
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors ignores the umask

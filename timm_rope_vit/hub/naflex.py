@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from einops import rearrange
 
+from ..models.notes import read_note, write_note
 from ..models.vit import VisionTransformer
-
-# Like the task, this has no field in timm's config, and travels in its `notes`.
-_NOTE = "max_seq_len: "
 
 
 def record_max_seq_len(model: Any, max_seq_len: int) -> None:
@@ -20,16 +18,15 @@ def record_max_seq_len(model: Any, max_seq_len: int) -> None:
         raise ValueError(f"max_seq_len must be a positive whole number of patches, not {max_seq_len!r}.")
     cfg = model.pretrained_cfg
     cfg.update(input_size=_square_input(model, max_seq_len), crop_pct=1.0, crop_mode="center")
-    cfg["notes"] = (*cfg.get("notes", ()), f"{_NOTE}{max_seq_len}")
+    write_note(cfg, "max_seq_len", max_seq_len)
 
 
 def max_seq_len_of(model: Any) -> int | None:
     """The recorded number of patches. None if the model crops its images, or was given another input size since."""
-    if not _takes_naflex(model):
+    recorded = read_note(model.pretrained_cfg, "max_seq_len") if _takes_naflex(model) else None
+    if recorded is None or tuple(model.pretrained_cfg["input_size"][1:]) != _square_input(model, int(recorded))[1:]:
         return None
-    cfg = model.pretrained_cfg
-    recorded = (int(note.removeprefix(_NOTE)) for note in cfg.get("notes") or () if note.startswith(_NOTE))
-    return next((count for count in recorded if tuple(cfg["input_size"][1:]) == _square_input(model, count)[1:]), None)
+    return int(recorded)
 
 
 @torch.no_grad()

@@ -5,14 +5,15 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+import timm
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
-from ..conversion.sources import load_model
 from ..staging import recover
 from .card import addressed_to
 from .folder import FILES, probe
+from .repository import Repository, explained_loading
 
 
 def push_folder(folder: Path, repo_id: str, *, public: bool = False, overwrite: bool = False) -> str:
@@ -44,7 +45,9 @@ def _check_folder(folder: Path) -> None:
     recover(folder)
     if missing := [name for name in FILES if not (folder / name).is_file()]:
         raise FileNotFoundError(f"{folder} lacks {', '.join(missing)}. Push a folder from `export` or `convert`.")
-    model: Any = load_model(str(folder))
+    Repository(str(folder), is_local=True).config()  # names what is wrong with a damaged one
+    with explained_loading(str(folder)):
+        model: Any = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     probe(model, model.pretrained_cfg["input_size"])
 
 

@@ -2,15 +2,25 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from safetensors import SafetensorError
 from timm.models import load_state_dict
 
+from ..downloads import DownloadError, explained_downloads
 from ..formats.format import Config, State
+from ..models.limits import check_ranges
+
+_WEIGHTS = (  # in the order of preference
+    *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *(f"model.{variant}.safetensors" for variant in ("fp32", "bf16", "fp16")),
+    *(f"model.safetensors.index.{variant}.json" for variant in ("fp32", "bf16", "fp16")),
+)
 
 
 @dataclass(frozen=True)
@@ -18,54 +28,78 @@ class Repository:
     name: str  # a folder, or a Hub id with an optional @revision
     is_local: bool
 
-    def file(self, name: str) -> Path:
-        if self.is_local:
-            (path := Path(self.name, name)).stat()  # raises if it is absent
-            return path
-        repo, _, revision = self.name.partition("@")
-        return Path(hf_hub_download(repo, name, revision=revision or None))
+    @property
+    def hub_id(self) -> str | None:
+        return None if self.is_local else self.name.partition("@")[0]
 
-    def optional(self, name: str) -> Path | None:
-        try:
-            return self.file(name)
-        except (FileNotFoundError, EntryNotFoundError):
-            return None
+    def existing(self, *names: str) -> Iterator[Path]:
+        """Those of these alternatives that exist. Once none is left, one that could not be asked for is an error."""
+        unanswered = None
+        for name in names:
+            try:
+                file = self._fetch(name)
+            except DownloadError as error:
+                unanswered = unanswered or (None if error.is_absent else error)
+            else:
+                if file.is_file():
+                    yield file
+        if unanswered:
+            raise unanswered
 
-    def read_json(self, file: Path) -> Config:
-        try:
-            content = json.loads(file.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"The {file.name} of {self.name} is damaged ({error}). Save it again.") from error
-        if not isinstance(content, dict):
-            raise ValueError(f"The {file.name} of {self.name} is damaged: it holds no JSON object. Save it again.")
-        return content
+    def config(self) -> Config:
+        """The config of timm or of transformers."""
+        if self._has_adapter():
+            raise ValueError(
+                f"{self.name} holds a PEFT adapter, which must first be merged into its base model: run "
+                f"peft.PeftModel.from_pretrained(base, {self.name!r}).merge_and_unload().save_pretrained(NEW_FOLDER), "
+                "and save the processor there too."
+            )
+        file = self._fetch("config.json")
+        if not file.is_file():
+            raise FileNotFoundError(
+                f"{self.name} has no config.json. If it is a run of train.py, `timm-rope-vit export` it first; "
+                "if it is a run of transformers, give one of its checkpoint folders."
+            )
+        config = self._read_json(file)
+        if "architecture" not in config and "model_type" not in config:
+            raise ValueError(
+                f"The config.json of {self.name} is damaged: it has neither timm's architecture nor "
+                "transformers' model_type. Save the model again."
+            )
+        for section in ("model_args", "pretrained_cfg"):  # timm's own models check nothing
+            check_ranges(config[section] if isinstance(config.get(section), dict) else {})
+        return config
 
     def weights(self) -> State:
         """transformers' tensors, from one file or from shards. A pickle may hold nothing but weights."""
-        for name in ("model.safetensors", "pytorch_model.bin"):
-            if file := self.optional(name):
-                return dict(load_state_dict(str(file)))
-            if index := self.optional(f"{name}.index.json"):
-                shards = sorted(set(self.read_json(index).get("weight_map", {}).values()))
-                if lost := [shard for shard in shards if not self.optional(shard)]:
-                    raise FileNotFoundError(f"{self.name} lacks the shard {lost[0]}. Copy or download it again.")
-                return {key: value for shard in shards for key, value in load_state_dict(str(self.file(shard))).items()}
-        raise FileNotFoundError(
-            f"Found neither model.safetensors nor pytorch_model.bin in {self.name}. Save the model with "
-            "save_pretrained, or for a Hub id check your connection."
-        )
+        file = next(self.existing(*_WEIGHTS), None)
+        if file is None:
+            raise FileNotFoundError(
+                f"Found neither model.safetensors nor pytorch_model.bin in {self.name}. "
+                "Give the weights one of these names, or save the model with save_pretrained and no variant."
+            )
+        if file.suffix != ".json":
+            return dict(load_state_dict(str(file)))
+        state: State = {}
+        for name in sorted(set(self._read_json(file).get("weight_map", {}).values())):
+            if (shard := next(self.existing(name), None)) is None:
+                raise FileNotFoundError(f"{self.name} lacks the shard {name}. Copy or download it again.")
+            state |= load_state_dict(str(shard))
+        return state
 
     def processor(self) -> Config | None:
-        """The image processor's settings, from their own file or from that of a processor with several parts."""
-        whole = self.optional("processor_config.json")
-        if whole and (nested := self.read_json(whole).get("image_processor")):
-            return dict(nested)
-        file = self.optional("preprocessor_config.json")
-        return self.read_json(file) if file else None
+        """The image processor's settings, from the file of a processor with several parts, or from their own."""
+        for file in self.existing("processor_config.json", "preprocessor_config.json"):
+            content = self._read_json(file)
+            if file.name == "preprocessor_config.json":
+                return content
+            if nested := content.get("image_processor"):
+                return dict(nested)
+        return None
 
     def license(self) -> str:
         """What the model card declares."""
-        card = self.optional("README.md")
+        card = next(self.existing("README.md"), None)
         text = card.read_text(encoding="utf-8-sig", errors="replace") if card else ""
         header = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
         try:
@@ -74,3 +108,35 @@ class Repository:
             raise ValueError(f"The README.md of {self.name} has damaged metadata ({error}). Correct it.") from error
         name = metadata.get("license_name") or metadata.get("license") or "unknown"
         return ", ".join(name) if isinstance(name, list) else str(name)
+
+    def _has_adapter(self) -> bool:
+        """Offline, the cache decides: whoever fetched this model with its adapter has left that there."""
+        try:
+            return self._fetch("adapter_config.json").is_file()
+        except DownloadError:
+            return False
+
+    def _fetch(self, name: str) -> Path:
+        if self.is_local:
+            return Path(self.name, name)
+        repository, _, revision = self.name.partition("@")
+        with explained_downloads():
+            return Path(hf_hub_download(repository, name, revision=revision or None))
+
+    def _read_json(self, file: Path) -> Config:
+        try:
+            content = json.loads(file.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"The {file.name} of {self.name} is damaged ({error}). Save it again.") from error
+        if not isinstance(content, dict):
+            raise ValueError(f"The {file.name} of {self.name} is damaged: it holds no JSON object. Save it again.")
+        return content
+
+
+@contextmanager
+def explained_loading(source: str) -> Iterator[None]:
+    with explained_downloads():
+        try:
+            yield
+        except (SafetensorError, EOFError) as error:
+            raise ValueError(f"The weights of {source} are damaged ({error}). Copy or download them again.") from error

@@ -6,8 +6,9 @@ from typing import Any
 
 from timm.utils import natural_key
 
-from ..data.finding import find_splits, list_images
+from ..data.finding import list_images
 from ..data.matching import match_classes
+from ..data.structure import Tree
 from ..hub.tasks import task_of
 from .classify import class_names
 
@@ -17,19 +18,26 @@ Sample = tuple[str, int]  # a file and its class
 
 def files_by_folder(data: Path) -> Folders:
     """The images of one split."""
-    if splits := {split: folder for folder, split in find_splits(data).items()}:
-        if len(splits) > 1:
-            example = splits.get("validation", splits.get("test"))
-            raise ValueError(f"{data} holds several splits. Give the one to evaluate on, such as {example}.")
-        (data,) = splits.values()
+    images = list_images(data, ignore=_is_result)
+    tree = Tree(data, images)
+    if splits := {split: folder for folder, split in tree.splits().items()}:
+        example = data.joinpath(*splits.get("validation", splits.get("test", ())))
+        raise ValueError(f"{data} holds several splits. Give the one to evaluate on, such as {example}.")
     files: Folders = {}
-    for file in sorted(list_images(data), key=lambda file: natural_key(str(file))):
-        files.setdefault(file.relative_to(data).parts[:-1], []).append(file)
+    for file in sorted(images, key=lambda file: natural_key(str(file))):
+        files.setdefault(tree.folder_of(file), []).append(file)
     if loose := files.pop((), None):
         if not files:
             raise ValueError(f"The images in {data} have no classes. Give a folder with one subfolder per class.")
         warnings.warn(f"Skipped {len(loose)} of the images in {data}, which are in no class's folder.", stacklevel=2)
     return files
+
+
+def _is_result(path: Path) -> bool:
+    """Whether a sweep wrote this, since its results may lie among its data."""
+    return path.name in ("sweep.md", "sweep.csv", "sweep.unfinished.csv") or (
+        path.name == "sweep.png" and path.with_suffix(".csv").exists()
+    )
 
 
 def label_files(files: Folders, model: Any, limit: int | None) -> list[Sample]:
@@ -44,11 +52,11 @@ def label_files(files: Folders, model: Any, limit: int | None) -> list[Sample]:
     output_of = match_classes({folder for folders in files for folder in folders}, names)
     samples = []
     for folders, images in files.items():
-        # train.py takes the innermost folder for the class, and `prepare` the outermost.
-        output = output_of.get(folders[-1], output_of.get(folders[0]))
+        # train.py takes the innermost folder for the class, and `prepare` the outermost that is no wrapper.
+        output = next((output_of[name] for name in (folders[-1], *folders) if name in output_of), None)
         if output is None:
             raise ValueError(
-                f"The model has no class {folders[0]!r}, or has several. Name the folders like its own, "
+                f"The model has no class {folders[-1]!r}, or has several. Name the folders like its own, "
                 f"such as {names[0]!r}."
             )
         samples += [(str(file), output) for file in images]

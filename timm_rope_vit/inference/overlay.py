@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from .attention_maps import Query, attention_maps
-from .classify import eval_transform, input_size
 from .report import new_figure
+from .running import eval_transform, input_size
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

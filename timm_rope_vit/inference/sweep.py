@@ -15,8 +15,8 @@ from ..hub.folder import model_arguments
 from ..layers.coordinates import CoordinateEncoding
 from ..models.backbone import Backbone
 from ..models.swin import SwinTransformer
-from .classify import eval_transform, input_size, open_model, run_on_files, usable_device
 from .labelling import Sample, files_by_folder, label_files
+from .running import eval_transform, input_size, open_model, readable, run_on_files, usable_device
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def hits(
     """For each image that can be read, whether its class comes first."""
     transform = eval_transform(model, size, **({"crop_mode": crop_mode} if crop_mode else {}))
     found = []
-    for logits, target in run_on_files(model, samples, transform, batch_size):
+    for logits, target in readable(run_on_files(model, samples, transform, batch_size)):
         found.append(int(logits.argmax()) == target)
         progress.update()
     if not found:

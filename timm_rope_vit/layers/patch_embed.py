@@ -61,6 +61,12 @@ def resample_kernel(weight: Tensor, patch_size: tuple[int, ...]) -> Tensor:
 
 def checked_sizes(image_sizes: Tensor | None, x: Tensor, patch_size: list[int], pad: bool) -> Tensor | None:
     """`image_sizes`, which may also be a list of rows, as a tensor on the device of the padded batch `x`."""
+    if not torch.jit.is_scripting():
+        if isinstance(x, (list, tuple)):
+            raise ValueError(
+                "A model takes one tensor, not a list. Call batch, image_sizes = timm_rope_vit.pad_batch(images), "
+                "and then model(batch, image_sizes=image_sizes)."
+            )
     if image_sizes is None:
         return None
     sizes = image_sizes if torch.jit.is_scripting() else _as_tensor(image_sizes)

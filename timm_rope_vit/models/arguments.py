@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..layers.checks import Size, axes_of, check_choice
+from .limits import check_ranges
 
 WindowSize = Size | Sequence[Size]
 
@@ -56,6 +57,9 @@ class Arguments:
     drop_path_rate: float = 0.0
     device: torch.device | str | None = None
     dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        check_ranges(vars(self))
 
     @property
     def dd(self) -> dict[str, Any]:

@@ -18,7 +18,8 @@ from ..layers.patch_embed import PatchEmbed, checked_sizes, patch_counts
 from ..ops.grid import zero_outside
 from ..ops.resample import resample_embedding
 from ..own_format import fit_embedding, size_buffer
-from .arguments import Arguments, Size
+from .arguments import Arguments, Size, VitArguments
+from .limits import check_learned_grid
 
 for _function in (checked_sizes, patch_counts, resample_embedding, zero_outside):
     torch.fx.wrap(_function)
@@ -42,6 +43,8 @@ class Backbone(nn.Module):
         self.dynamic_img_size = True
         self.feature_info: list[dict[str, Any]] = []
         self.patch_embed = patch_embed
+        if args.abs_pos or (args.rel_bias == "table" and isinstance(args, VitArguments)):
+            check_learned_grid(patch_embed.grid_size)
         shape = (1, patch_embed.num_patches, args.embed_dim)
         self.pos_embed = nn.Parameter(torch.empty(shape, **args.dd)) if args.abs_pos else None
         self.pos_embed_antialias = args.pos_embed_antialias

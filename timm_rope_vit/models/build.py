@@ -12,11 +12,15 @@ from timm.models import PretrainedCfg, build_model_with_cfg, resolve_pretrained_
 from torch import nn
 
 from .._timm_private import update_model_args
+from ..downloads import explained_downloads
+from ..formats.format import State
 from ..layers.checks import as_size, axes_of
 from .backbone import Backbone, adopt_input_size
 from .conventions import Request
 from .features import STRIDES, Features, Pyramid
-from .loading import filter_checkpoint
+from .limits import check_ranges
+from .loading import filter_checkpoint, filter_features
+from .notes import record_base_model
 from .published import tag_arguments
 from .swin import SwinTransformer
 from .text_values import TEXT_IS_READ, read_text_values
@@ -32,6 +36,7 @@ def build(
     kwargs = read_text_values(backbone, kwargs, kwargs.get("pretrained_model_args", {}))
     has_text = kwargs.pop(TEXT_IS_READ, False)
     cfg = resolve_pretrained_cfg(name, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay"))
+    check_ranges({"input_size": cfg.input_size})
     if pretrained:
         _check_has_weights(name, cfg)
     of_the_tag = tag_arguments(name, cfg.tag)
@@ -44,13 +49,16 @@ def build(
     signature = {key: parameter.default for key, parameter in inspect.signature(backbone).parameters.items()}
     request = Request(name, signature | defaults, kwargs)
     checkpoint_filter: Callable[..., Any] = partial(filter_checkpoint, request=request)
+    of_the_wrapper: State = {}
+    if kwargs.get("pretrained_model_args", {}).get("features_only"):
+        checkpoint_filter = partial(filter_features, request=request, keep=of_the_wrapper)
     arguments = defaults | kwargs
     axes = 3 if axes_of(arguments.get("patch_size")) == 3 else 2
     # timm reads an img_size as two sides, so one of three goes around it.
     unseen = {"img_size": arguments.pop("img_size")} if axes == 3 and "img_size" in arguments else {}
     constructor: Any = partial(backbone, **unseen)
-    with torch.serialization.safe_globals([_SETTINGS_AS_MAPPING]):
-        model: nn.Module = build_model_with_cfg(
+    with torch.serialization.safe_globals([_SETTINGS_AS_MAPPING]), explained_downloads():
+        model: Any = build_model_with_cfg(
             constructor,
             name,
             pretrained,
@@ -58,6 +66,12 @@ def build(
             feature_cfg=feature_cfg,
             **arguments,
         )
+    if of_the_wrapper:
+        if not isinstance(model, Features) or model.state_dict().keys() != of_the_wrapper.keys():
+            raise ValueError("These weights are a features_only model's. Load them with its own out_indices.")
+        model.load_state_dict(of_the_wrapper | {f"model.{key}": t for key, t in model.model.state_dict().items()})
+    if pretrained:
+        record_base_model(model.pretrained_cfg)
     update_model_args(model, **unseen)
     update_model_args(model, **{key: value for key, value in of_the_tag.items() if key not in kwargs})
     if has_text:

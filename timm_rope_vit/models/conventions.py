@@ -26,6 +26,14 @@ class Request:
         known = {key: self.defaults[key] for key in _ROPE} if self._is_published(cfg) else {}
         return self.defaults | self.named | known
 
+    def changes(self, name: str) -> bool:
+        """Whether the caller passed this argument, rather than a saved config."""
+        return name in self.named and self.named[name] != self.named.get("pretrained_model_args", {}).get(name)
+
+    def may_hide_rope(self, found: Format | None, cfg: dict[str, Any]) -> bool:
+        """Whether the weights may have been trained with axial RoPE that no key shows."""
+        return found is not None and "rope_theta" in found.conventions and not self._is_published(cfg)
+
     def check_conventions(self, found: Format, cfg: dict[str, Any]) -> None:
         """Warn of what loading a user's file assumes, or refuse it if nothing supports the assumption."""
         args = self.defaults | self.named

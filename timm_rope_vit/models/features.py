@@ -24,6 +24,10 @@ class Features(FeatureGetterNet):
     if TYPE_CHECKING:  # TorchScript would read the annotation
         model: Any
 
+    def __init__(self, model: Any, *args: Any, **options: Any) -> None:
+        super().__init__(model, *args, **options)
+        self.num_classes, self.num_features = 0, model.num_features  # timm saves these with a model
+
     def forward(self, x: Tensor, image_sizes: Tensor | None = None) -> list[Tensor]:
         maps = self.model.forward_intermediates(
             x,
@@ -114,3 +118,7 @@ class Level(nn.Module):
             zoomed = None if extents is None else extents * self.zoom
             y = y + resample_map(detail, size, [step * self.zoom for step in steps], zoomed)
         return zero_outside(y, patch_counts(sizes, [self.stride, self.stride], True), 1)
+
+
+def backbone_of(model: nn.Module) -> Any:
+    return model.model if isinstance(model, Features) else model

@@ -5,17 +5,20 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from timm.models import adapt_input_conv, clean_state_dict
+from timm.models import adapt_input_conv
 from torch import Tensor
 
 from ..formats import FORMATS
 from ..formats.format import Format, State, Target
 from ..formats.tensors import STEM
-from ..layers.distance import DistanceBias
 from ..layers.patch_embed import resample_kernel
 from ..own_format import size_buffer
 from .backbone import Backbone
+from .changed_encodings import NEUTRAL, SLOTS, keys_of, with_encoding
 from .conventions import Request
+from .wrappers import without_wrappers
+
+_NESTS = ("model", "state_dict", "teacher")  # where trainers put the weights
 
 
 def filter_checkpoint(checkpoint: dict[str, Any], model: Backbone, request: Request) -> State:
@@ -28,7 +31,7 @@ def filter_checkpoint(checkpoint: dict[str, Any], model: Backbone, request: Requ
         model: The model that will load the result.
         request: What the caller asked for. Only the arguments named there may differ from the checkpoint's.
     """
-    state = clean_state_dict(checkpoint.get("model", checkpoint.get("state_dict", checkpoint)))
+    state = without_wrappers(next((checkpoint[key] for key in _NESTS if key in checkpoint), checkpoint))
     cfg: Any = model.pretrained_cfg
     own, windows = model.state_dict(), getattr(model, "window_sizes", None)
     found, state = _unwrap(state)
@@ -48,14 +51,30 @@ def filter_checkpoint(checkpoint: dict[str, Any], model: Backbone, request: Requ
                 state[key] = size_buffer(windows[int(match[1])])
     if "global_pool" in request.named:
         _change_pooling(state, own)
-    added = _added_distance_bias(state, model) if "rel_bias" in request.named else {}
-    check_keys(state := state | added, own)
-    if added:
+    added = [slot for slot in SLOTS if request.changes(slot) and _can_add(slot, request.named[slot], state, own)]
+    if "rope" in added and request.may_hide_rope(found, cfg):
+        added.remove("rope")
+    for slot in added:
+        state = with_encoding(state, own, slot, exact=request.named[slot] == NEUTRAL[slot])
+    check_keys(state, own)
+    if "rel_bias" in added and request.named["rel_bias"] == "alibi":
         warnings.warn('These weights were trained without rel_bias="alibi", so they need fine-tuning.', stacklevel=2)
     if found:
         request.check_conventions(found, cfg)
     _check_classifier(state, own, cfg)
     return state
+
+
+def filter_features(checkpoint: State, model: Backbone, request: Request, keep: State) -> State:
+    """The same for a saved `features_only` model. timm wraps and prunes a backbone only after loading it.
+
+    So the checkpoint goes into `keep`, for the wrapper, and what pruning took from it is left as it was built.
+    """
+    if not any(key.startswith("model.") for key in checkpoint):
+        return filter_checkpoint(checkpoint, model, request)
+    keep.update(checkpoint)
+    saved = {key.removeprefix("model."): tensor for key, tensor in checkpoint.items() if key.startswith("model.")}
+    return filter_checkpoint(model.state_dict() | saved, model, request)
 
 
 def check_keys(state: State, own: State) -> None:
@@ -117,11 +136,13 @@ def _with_channels(kernel: Tensor, channels: int) -> Tensor:
     return adapt_input_conv(channels, kernel.flatten(2, 3), kernel.shape[1]).unflatten(2, kernel.shape[2:4])
 
 
-def _added_distance_bias(state: State, model: Backbone) -> State:
-    """The distance bias has nothing to learn, so where the checkpoint lacks it, the model's own buffers serve."""
-    biases = {f"{name}.": module for name, module in model.named_modules() if isinstance(module, DistanceBias)}
-    own = {key: tensor for prefix, bias in biases.items() for key, tensor in bias.state_dict(prefix=prefix).items()}
-    return own if own.keys().isdisjoint(state) else {}
+def _can_add(slot: str, value: object, state: State, own: State) -> bool:
+    """Whether the weights lack an encoding that starts at zero or has nothing to learn, or have its axial form."""
+    saved = keys_of(slot, state)
+    if value == "alibi":
+        return not saved and all(key.endswith((".slopes", ".train_grid")) for key in keys_of(slot, own))
+    is_axial = slot == "rope" and all(state[key].shape[1] == 1 for key in saved if key.endswith(".freqs"))
+    return value == NEUTRAL[slot] and (is_axial or not saved)
 
 
 def _change_pooling(state: State, own: State) -> None:

@@ -14,7 +14,10 @@ def additive(allowed: Tensor, x: Tensor) -> Tensor:
 def as_logits(mask: Tensor, x: Tensor, tokens: int) -> Tensor:
     """A user's `attn_mask`, checked against the batch `x`."""
     if mask.dtype != torch.bool and not mask.is_floating_point():
-        raise ValueError("attn_mask must be boolean (true attends) or floating point (added to the logits).")
+        raise ValueError(
+            "attn_mask must be boolean (true attends) or floating point (added to the logits). "
+            "If these are image_sizes, pass them by that keyword."
+        )
     shape = [1] * (4 - mask.ndim) + list(mask.shape)
     if len(shape) > 4 or shape[0] not in (x.shape[0], 1) or shape[2] not in (tokens, 1) or shape[3] not in (tokens, 1):
         raise ValueError(f"attn_mask must broadcast to ({x.shape[0]}, heads, {tokens}, {tokens}), not be {shape}.")

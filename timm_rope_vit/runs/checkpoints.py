@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from timm.models import clean_state_dict
 from torch import Tensor
 
 from .._timm_private import load_weights_only
+from ..models.wrappers import without_wrappers
 
 
 @dataclass(frozen=True)
@@ -81,5 +81,5 @@ def _read(file: Path) -> Checkpoint:
     args = saved["args"]
     # train.py ranks checkpoints by the EMA's score whenever it validates the EMA.
     is_ema = "state_dict_ema" in saved and bool(args.val_split) and not args.model_ema_force_cpu
-    weights = clean_state_dict(saved["state_dict_ema" if is_ema else "state_dict"])
+    weights = without_wrappers(saved["state_dict_ema" if is_ema else "state_dict"])
     return Checkpoint(file, args, weights, is_ema, saved["epoch"] + 1, saved.get("metric"))

@@ -7,7 +7,7 @@ from torch import nn
 from ..data.labels import names_in_order, read_labels
 from ..hub.card import Provenance
 from ..hub.folder import check_destination, write_folder
-from ..inference.classify import usable_device
+from ..inference.running import usable_device
 from .checkpoints import best_checkpoint
 from .recheck import rechecked, without_score
 from .run_data import RunData

@@ -16,7 +16,7 @@ from ..data.labels import unused_label
 from ..data.matching import match_classes
 from ..hub.card import Provenance, Score
 from ..hub.tasks import task_of
-from ..inference.classify import eval_transform, run_on_files
+from ..inference.running import eval_transform, readable, run_on_files
 from .checkpoints import Checkpoint
 from .run_data import MissingDataError, RunData
 
@@ -50,7 +50,9 @@ def rechecked(model: Any, checkpoint: Checkpoint, data: RunData, provenance: Pro
         indices = sorted(random.Random(0).sample(range(total), min(total, SAMPLE_SIZE)))
         is_held_out = data.count_trained_on(indices) <= _TOLERATED_LEAK * len(indices)
         if task_of(model) == "classification" and metric in _PER_IMAGE:
+            gaps = _gaps(data)
             score = _score_again(model, claim, metric, data, indices)
+            score = dataclasses.replace(score, check=" ".join([score.check, *gaps]))
         else:
             score = Score(metric, claim, data.name, "It was not re-checked, since only single-label scores are.")
     else:
@@ -66,13 +68,35 @@ def without_score(provenance: Provenance, reason: str) -> Provenance:
     return dataclasses.replace(provenance, summary=f"{provenance.summary} No score is stated: {reason}.")
 
 
+def _gaps(data: RunData) -> list[str]:
+    """What the score does not cover. train.py drops a folder that its class map misnames, and says nothing."""
+    untrained, ignored = data.untrained_classes(), data.ignored_folders()
+    if untrained and ignored:
+        raise ValueError(
+            f"The run never trained the class {untrained[0]!r}, and passed over the folder {ignored[0]!r}, so its "
+            "score leaves them out and nothing was written. Correct the class map and save it without a byte-order "
+            "mark, or run `timm-rope-vit prepare`; then train again. --no-check exports it anyway, with no score."
+        )
+    gaps = [f"The run had no training images of {_some(untrained)}, so the score says nothing of that."] * bool(
+        untrained
+    )
+    gaps += [f"The run and its score leave out the images of {_some(ignored)}."] * bool(ignored)
+    for gap in gaps:
+        warnings.warn(gap, stacklevel=2)
+    return gaps
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
 def _score_again(model: Any, claim: float, metric: str, data: RunData, indices: Sequence[int]) -> Score:
     validation = data.validation()
     output_of = _outputs_by_name(model.pretrained_cfg["label_names"], data)
     samples = (validation.read(index) for index in tqdm(indices, "Re-checking", unit="image", disable=None))
     files = ((io.BytesIO(content), target) for content, target in samples)
     by_name, by_number = [], []
-    for logits, target in run_on_files(model, files, eval_transform(model)):
+    for logits, target in readable(run_on_files(model, files, eval_transform(model))):
         if not 0 <= target < len(logits):  # a data set marks a hidden label as -1
             continue
         by_name.append(_PER_IMAGE[metric](logits, output_of.get(target, target)))

@@ -11,6 +11,7 @@ from timm.data import ImageDataset, create_dataset
 from timm.data.readers.class_map import load_class_map
 from tqdm import tqdm
 
+from ..data.finding import find_images, is_hidden
 from .checkpoints import Checkpoint
 
 _REMEDY = "Pass --data with the data set's folder, or --labels with a text file of one name per line."
@@ -36,6 +37,10 @@ class Split:
         samples = getattr(self._reader, "samples", None)
         is_folder = isinstance(samples, list) and len(samples[0]) == 2 and isinstance(samples[0][0], str)
         return [file for file, _ in self._reader.samples] if is_folder else None
+
+    @property
+    def samples(self) -> list[tuple[str, int]]:
+        return self._reader.samples
 
     @property
     def has_encoded_images(self) -> bool:
@@ -90,6 +95,25 @@ class RunData:
         if not classes:
             raise MissingDataError(f"The run's data set does not name its classes. {_REMEDY}")
         return classes
+
+    def untrained_classes(self) -> list[str]:
+        """The classes of the class map of which train.py saw no image."""
+        train = self.train()
+        if train.files is None:
+            return []
+        seen = {target for _, target in train.samples}
+        return [str(name) for name, index in train.classes.items() if name and index not in seen]
+
+    def ignored_folders(self) -> list[str]:
+        """The folders of training images that train.py passed over, by their names or by their files' formats."""
+        files = self.train().files
+        if files is None:
+            return []
+        used = {Path(file).parent for file in files} - {self._root}
+        above = {parent for folder in used for parent in folder.parents}
+        beside = {path for parent in {folder.parent for folder in used} for path in parent.iterdir()} - used - above
+        visible = (path for path in beside if path.is_dir() and not is_hidden(path))
+        return sorted(folder.name for folder in visible if any(find_images(folder, lambda *_: None)))
 
     def has_separate_splits(self) -> bool:
         """Whether the names alone show that validation was held out. A folder's never do."""

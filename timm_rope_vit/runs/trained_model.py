@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ..data.labels import fit_labels
 from ..hub.card import Provenance
-from ..hub.export import record_training
 from ..hub.naflex import undo_channels_first
+from ..hub.training import record_training
 from ..models.backbone import Backbone
 from ..models.loading import check_keys
+from ..models.notes import record_base_model, write_note
 from ..own_format import saved_size
 from .checkpoints import Checkpoint
 
@@ -37,8 +38,11 @@ def trained_model(
     provenance = Provenance(
         summary=f"Trained with timm's train.py; these are the {'EMA ' * checkpoint.is_ema}weights "
         f"after epoch {checkpoint.epochs}.",
-        base_model=cfg.get("hf_hub_id") if from_published else None,
     )
+    if from_published:
+        record_base_model(cfg)
+    else:
+        write_note(cfg, "base_model", None)
 
     cfg.update(label_names=labels, label_descriptions=None, license=license or inherited)
     is_naflex = getattr(args, "naflex_loader", False)

@@ -68,7 +68,9 @@ def shared_args(config: Config, state: State) -> Args:
 def vit_args(config: Config, state: State) -> Args:
     """A ViT that pools its class token. Each family then says where it differs."""
     config = BASE_SIZE | config
+    require(config["hidden_size"], f"hidden_size={config['hidden_size']}")
     args, dim, heads = shared_args(config, state), config["hidden_size"], config["num_attention_heads"]
+    require(isinstance(heads, int) and heads > 0, f"num_attention_heads={heads}")
     require(config.get("head_dim") in (None, dim // heads), f"head_dim={config.get('head_dim')}")
     return args | {
         "global_pool": "token",

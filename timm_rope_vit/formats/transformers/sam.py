@@ -31,7 +31,9 @@ def _read_config(config: Config, state: State) -> Args:
         "rel_bias": "decomposed" if config["use_rel_pos"] else "none",
         "window_size": config["window_size"],
         # transformers ignores an index beyond the last block.
-        "global_attn_indexes": [i for i in range(config["num_hidden_layers"]) if i in config["global_attn_indexes"]],
+        "global_attn_indexes": sorted(
+            {i for i in config["global_attn_indexes"] if 0 <= i < config["num_hidden_layers"]}
+        ),
         "neck_chans": config["output_channels"],
     }
 

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from torch.testing import assert_close
+from transformers_models import build, save
+
+
+@pytest.fixture
+def pictures(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").mkdir()
+    for index, size in enumerate([(16, 16), (24, 12), (16, 16)]):
+        Image.effect_noise(size, 60).convert("RGB").save(f"photos/é{index}.png")
+    return [f"photos/é{index}.png" for index in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("case", "native", "vector"),
+    [
+        ("dinov2-bare", False, lambda model, x: model(x).pooler_output),
+        ("dinov2-bare", True, lambda model, x: model(x).pooler_output),
+        ("vit", False, lambda model, x: model.vit(x).last_hidden_state[:, 0]),
+        ("clip-pair", False, lambda model, x: model.get_image_features(x).pooler_output),
+    ],
+)
+def test_the_vectors_are_transformers_own(cli, tmp_path, pictures, case, native, vector):
+    save(theirs := build(case), tmp_path / "model")
+    code, _, err = cli("embed", "model", "gone.png", "photos", "--out", "vectors", *["--native"] * native)
+    assert (code, err.split(":")[0]) == (1, "gone.png")
+    saved, processor = np.load("vectors.npz"), transformers.ViTImageProcessorPil(size=16, do_resize=not native)
+    expected = [vector(theirs, processor(Image.open(file), return_tensors="pt").pixel_values) for file in pictures]
+    assert saved["paths"].tolist() == pictures
+    assert_close(torch.from_numpy(saved["embeddings"]), torch.cat(expected), rtol=0, atol=1e-4)
+
+
+def test_nothing_is_overwritten_or_half_written(cli, tmp_path, pictures):
+    save(build("dinov2-bare"), tmp_path / "model")
+    assert "timm-rope-vit embed" in cli("predict", "model", "photos")[2]
+    assert cli("embed", "model", "photos", "--out", "v.npz")[0] == 0
+    assert "--overwrite" in cli("embed", "model", "photos", "--out", "v.npz")[2]
+    assert "None of the images" in cli("embed", "model", "gone.png", "--out", "v.npz", "--overwrite")[2]
+    assert len(np.load("v.npz")["paths"]) == 3

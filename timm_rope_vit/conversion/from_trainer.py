@@ -1,0 +1,53 @@
+"""Take a timm model out of transformers' wrapper, which keeps its preprocessing, labels and licence to itself."""
+
+import gc
+import warnings
+from typing import Any
+
+from torch import nn
+
+from ..hub.tasks import record_problem_type
+from ..models.notes import without_head, write_note
+from ..models.wrappers import shallow_copy, unwrapped
+from .from_transformers import origin_of
+
+
+def bare_model(model: nn.Module) -> Any:
+    """The model within any wrappers, with the config that they held. `model` stays as it is."""
+    if hasattr(model, "peft_config"):
+        raise ValueError("This model has a PEFT adapter. Merge it first: model = model.merge_and_unload().")
+    bare = unwrapped(model)
+    if "timm_model" in bare._modules:
+        return shallow_copy(bare.timm_model, pretrained_cfg=_config_of(bare))
+    if not hasattr(bare, "pretrained_cfg") or not any(hasattr(m, "_is_hf_initialized") for m in bare.modules()):
+        return bare
+    if wrapper := _wrapper_of(model):
+        return bare_model(wrapper)
+    warnings.warn(
+        "transformers built this model and kept its preprocessing, labels and licence, so its name's defaults "
+        "stand in. Pass transformers' model in place of its timm_model.",
+        stacklevel=3,
+    )
+    return bare
+
+
+def _wrapper_of(model: nn.Module) -> nn.Module | None:
+    """A module has no link to its parent, but the garbage collector knows every module that is alive."""
+    modules = (item for item in gc.get_objects() if issubclass(type(item), nn.Module))
+    return next((module for module in modules if vars(module).get("_modules", {}).get("timm_model") is model), None)
+
+
+def _config_of(wrapper: Any) -> dict[str, Any]:
+    model, config = wrapper.timm_model, wrapper.config
+    saved = getattr(config, "pretrained_cfg", None)
+    cfg = model.pretrained_cfg if saved is None else saved | {"architecture": config.architecture}
+    cfg = dict(cfg, num_classes=getattr(model, "num_classes", 0))
+    names = [name for _, name in sorted(config.id2label.items())]
+    if names != getattr(config, "label_names", None):  # the head is not the saved one
+        cfg = without_head(cfg)
+    if len(names) == cfg["num_classes"] and names != [f"LABEL_{index}" for index in range(len(names))]:
+        cfg["label_names"] = names
+    record_problem_type(cfg, config.problem_type)
+    if (origin := origin_of(config.name_or_path)) and origin.hub_id:
+        write_note(cfg, "base_model", origin.hub_id)
+    return cfg

@@ -1,0 +1,29 @@
+"""Give trained weights an encoding that they lack, for `convert` and for `pretrained=True` alike."""
+
+import torch
+
+from ..formats.format import State
+
+SLOTS = {"rope": ".rope.", "rel_bias": ".rel_bias.", "abs_pos": "pos_embed"}  # argument -> what its keys hold
+NEUTRAL = {"rope": "mixed", "rel_bias": "table", "abs_pos": True}  # at zero, these change nothing
+
+
+def is_exact_change(slot: str, old: object, new: object) -> bool:
+    return new == NEUTRAL[slot] and old in ("none", False, "axial")
+
+
+def keys_of(slot: str, state: State) -> list[str]:
+    return [key for key in state if SLOTS[slot] in key]
+
+
+def with_encoding(state: State, fresh: State, slot: str, exact: bool) -> State:
+    """`state` with the encoding of `fresh` in this slot. If `exact`, it starts at zero or at axial frequencies."""
+    changed = {key: tensor for key, tensor in state.items() if SLOTS[slot] not in key}
+    for key in keys_of(slot, fresh):
+        if key.endswith("_grid"):  # it stays with the weights
+            changed[key] = state.get(key, fresh[key])
+        elif not exact:
+            changed[key] = fresh[key]
+        else:
+            changed[key] = state[key].expand_as(fresh[key]) if key in state else torch.zeros_like(fresh[key])
+    return changed
