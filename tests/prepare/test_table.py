@@ -87,6 +87,7 @@ def test_columns_that_are_not_evident_are_asked_for(prepare):
     pairs = text([("left", "right", "label"), *zip(LABELS, reversed(LABELS), LABELS.values(), strict=True)])
     assert "--file-column with one of 'left', 'right'" in prepare(pairs)
     assert prepare(pairs, "--file-column", "left") == LABELS
+    assert "no label for it" in prepare(text([("id", "label", "site"), *((n, "", "xy"[int(n) % 2]) for n in LABELS)]))
     assert "No column" in prepare(text([("a.png", "x"), ("b.png", "y")]))
 
 

@@ -10,7 +10,7 @@ SEPARATOR = ", "  # between the names of one class, as in ImageNet's "tench, Tin
 
 def class_name(text: str) -> str:
     """A label as a folder and a class map can both hold it. macOS decomposes accents, and timm strips lines."""
-    name = normalize("NFC", " ".join(text.replace("\ufeff", "").split())).encode(errors="backslashreplace").decode()
+    name = normalize("NFC", " ".join(text.strip("\ufeff\0").split())).encode(errors="backslashreplace").decode()
     name = name.replace("/", "\N{DIVISION SLASH}").replace("\\", "\N{SET MINUS}")
     return "\N{ONE DOT LEADER}" + name[1:] if name.startswith(".") else name
 

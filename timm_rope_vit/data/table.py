@@ -173,9 +173,9 @@ def _file_column(header: Row, rows: list[Row], matches: list[int]) -> int:
 
 def _label_column(header: Row, rows: list[Row], file_index: int) -> int:
     others = [i for i in range(len(header)) if i != file_index and any(row[i] for row in rows)]
-    by_heading = [i for i in others if _LABEL_HEADINGS.fullmatch(header[i])]
+    by_heading = [i for i, heading in enumerate(header) if i != file_index and _LABEL_HEADINGS.fullmatch(heading)]
     repeating = [i for i in others if 1 < len({row[i] for row in rows}) < len(rows)]
-    for candidates in (others, by_heading, repeating):
+    for candidates in (by_heading, others, repeating):
         if len(candidates) == 1:
             return candidates[0]
     raise ValueError(
