@@ -14,6 +14,7 @@ from timm_rope_vit import convert
 
 pytestmark = pytest.mark.ci
 SWIN, VIT, DINOV2 = "microsoft/swin-tiny-patch4-window7-224", "google/vit-base-patch16-224", "facebook/dinov2-small"
+REGISTERS, AUGREG = "facebook/dinov2-with-registers-small", "vit_small_patch16_224.augreg_in21k_ft_in1k"
 PHOTO = Image.fromarray(load_sample_image("flower.jpg")).crop((0, 0, 636, 427))  # both libraries crop it alike
 
 
@@ -90,3 +91,18 @@ def test_dinov2_keeps_its_features_unless_rope_starts_at_full_strength():
     similarity = torch.cosine_similarity(rotated.forward_features(x), model.forward_features(x), dim=-1).mean()
     print("cosine similarity with axial RoPE:", similarity.item())
     assert similarity < 0.5
+
+
+@pytest.mark.filterwarnings("ignore:.*one pixel apart")
+def test_dinov2_with_registers_keeps_its_features():
+    model, theirs = convert(REGISTERS, rope="mixed"), transformers.AutoModel.from_pretrained(REGISTERS)
+    x = pixels(model, REGISTERS)
+    assert_within_a_thousandth(model.forward_features(x), theirs(x).last_hidden_state)
+
+
+def test_timms_augreg_vit_keeps_its_logits_and_preprocessing():
+    model, theirs = convert(AUGREG, rope="mixed"), timm.create_model(AUGREG, pretrained=True).eval()
+    config = timm.data.resolve_model_data_config(theirs)
+    assert timm.data.resolve_model_data_config(model) == config
+    x = timm.data.create_transform(**config)(PHOTO)[None]
+    assert_close(model(x), theirs(x), rtol=0, atol=1e-4)

@@ -1,0 +1,54 @@
+"""The newcomer's whole route, with real weights. It needs TIMM_CHECKOUT."""
+
+import json
+import os
+import random
+
+import pytest
+from PIL import ExifTags, Image
+from sklearn.datasets import load_sample_image
+from support import COMMAND, python, run
+
+CLASSIFY = """
+import json, sys, timm, timm_rope_vit, torch
+from PIL import Image
+model = timm.create_model("hf-hub:me/sights", pretrained=True).eval()
+transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+images = torch.stack([transform(Image.open(file)) for file in sys.argv[1:]])
+print(json.dumps([model.pretrained_cfg["label_names"][index] for index in model(images).argmax(dim=1)]))
+"""
+
+
+def write_download(root):
+    """Crops of two photos, as an archive unpacks. The test crops share no pixel with the training ones."""
+    draw, on_its_side = random.Random(0), Image.Exif()
+    on_its_side[ExifTags.Base.Orientation] = 6
+    for name, file in (("temple garden", "china.jpg"), ("fleur d'été", "flower.jpg")):
+        photo = Image.fromarray(load_sample_image(file))
+        for split, lefts in (("training_set", range(160)), ("test_set", range(320, 480))):
+            folder = root / "archive (1)" / split / split / name
+            folder.mkdir(parents=True)
+            (folder / "Thumbs.db").write_bytes(b"\0")
+            for index in range(8):
+                left, top = draw.choice(lefts), draw.randrange(60, 240)
+                crop = photo.crop((left, top, left + 160, top + 160))
+                if split == "training_set" and index % 2:
+                    crop.transpose(Image.Transpose.ROTATE_90).save(folder / f"{index}.JPG", exif=on_its_side)
+                else:
+                    crop.save(folder / f"{index}.webp")
+            (folder / "cut short.jpg").write_bytes(b"\xff\xd8\xff")
+
+
+@pytest.mark.slow
+def test_an_untidy_download_becomes_a_shared_model(timm_checkout, env, tmp_path):
+    write_download(tmp_path / "download")
+    shell = os.environ | {"TIMM": str(timm_checkout), "PATH": f"{COMMAND.parent}:{os.environ['PATH']}"}
+    printed = run(COMMAND, "prepare", "download", "sights", cwd=tmp_path)
+    commands = [line for line in printed.splitlines() if line.startswith("  timm-rope-vit")]
+    run("bash", "-ec", "\n".join(commands), cwd=tmp_path, env=shell)
+    run(COMMAND, "push", "sights-model", "me/sights", cwd=tmp_path, env=env)
+
+    held_out = sorted(tmp_path.glob("download/*/test_set/*/*/*.webp"))
+    found = json.loads(python(CLASSIFY, *held_out, env=env))
+    assert len(held_out) == 16
+    assert sum(name == file.parent.name for name, file in zip(found, held_out, strict=True)) >= 14
