@@ -1,24 +1,38 @@
 """The benchmark's counts, which need no clock and no GPU, stay within the bounds that the manual states."""
 
+from dataclasses import replace
+
 import pytest
-from benchmark.counts import count
+from cases import LARGE
+from counts import count
+from workloads import Workload
 
 
-def ratios(name, baseline, train):
-    ours, theirs = count(name, train), count(baseline, train)
+def ratios(*workloads, train):
+    workloads = (Workload(workload, batch=128) if isinstance(workload, str) else workload for workload in workloads)
+    ours, theirs = (count(replace(workload, train=train)) for workload in workloads)
     return ours.operations.total() / theirs.operations.total(), ours.bytes.total() / theirs.bytes.total()
 
 
 @pytest.mark.ci
 @pytest.mark.parametrize("train", [False, True])
 def test_what_a_gpu_would_launch_and_move(train):
-    operations, moved = ratios("vit_rope_mixed_small", "deit3_small_patch16_224", train)
+    operations, moved = ratios("vit_rope_mixed_small", "deit3_small_patch16_224", train=train)
     assert 1 < operations <= 1.5
     assert 1 < moved <= 1.25
-    assert max(ratios("swin_rope_mixed_tiny", "swin_tiny_patch4_window7_224", train)) < 1
+    assert max(ratios("swin_rope_mixed_tiny", "swin_tiny_patch4_window7_224", train=train)) < 1
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize(("theirs", "ours"), LARGE)
+def test_large_images_take_few_launches(theirs, ours, train):
+    operations, moved = ratios(ours, theirs, train=train)
+    assert operations <= 3
+    assert moved <= 1.2 or "relbias" not in ours.model
 
 
 def test_no_gather_into_windows_is_undone_by_atomic_adds():
-    operations = count("swin_rope_mixed_tiny", train=True).operations
+    operations = count(Workload("swin_rope_mixed_tiny", train=True)).operations
     assert operations["index_select"] > 0
     assert not [name for name in operations if name.startswith(("index_add", "index_put", "scatter_add"))]

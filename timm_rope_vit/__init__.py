@@ -7,7 +7,7 @@ from .inference.attention_maps import attention_maps
 from .layers.attention import Attention
 from .layers.bias import RelativeBias
 from .layers.distance import DistanceBias
-from .layers.encodings import EncodingSpec, register_encoding
+from .layers.registry import EncodingSpec, register_encoding
 from .layers.rope import AxialRope, MixedRope
 from .models import entrypoints as _entrypoints  # noqa: F401
 from .ops.backend import set_attention_backend

@@ -46,23 +46,25 @@ def fit_embedding(backbone: Any, state: State, prefix: str, *_: Any) -> None:
         embedding, stored = state[prefix + "pos_embed"], list(saved_size(saved, grid))
         if len(stored) != len(grid):
             raise ValueError(f"These weights are for {len(stored)} axes, not {len(grid)}. Check patch_size.")
-        resampled = resample_embedding(embedding, stored, grid, backbone.pos_embed_antialias)
+        resampled = resample_embedding(
+            embedding, stored, grid, backbone.pos_embed_antialias, None, backbone.keeps_scale
+        )
         state[prefix + "pos_embed"] = resampled.contiguous()
         state[prefix + "pos_embed_grid"] = size_buffer(grid, saved.device)
 
 
 def fit_table(bias: Any, state: State, prefix: str, *_: Any) -> None:
-    """Stretch a bias table to the layer's grid."""
+    """Fit a bias table to the layer's grid."""
     saved = state.get(prefix + "table")
     if saved is not None and saved.ndim == bias.table.ndim:
-        state[prefix + "table"] = resample_table(saved, list(bias.grid))
+        state[prefix + "table"] = resample_table(saved, list(bias.grid), None, bias.keeps_scale)
 
 
 def fit_offsets(bias: Any, state: State, prefix: str, *_: Any) -> None:
-    """Stretch SAM's two tables to the layer's grid."""
+    """Fit SAM's two tables to the layer's grid."""
     for axis, name in enumerate(("rows", "columns")):
         if prefix + name in state:
-            state[prefix + name] = resample_offsets(state[prefix + name], list(bias.grid), axis)
+            state[prefix + name] = resample_offsets(state[prefix + name], list(bias.grid), axis, None, bias.keeps_scale)
 
 
 def fit_window(stage: Any, state: State, prefix: str, *_: Any) -> None:

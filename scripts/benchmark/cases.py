@@ -30,8 +30,18 @@ FAMILIES: list[tuple[Workload, tuple[str, ...]]] = [  # timm's nearest model, an
     (Workload(TIMM_SWIN), SWINS),
     (Workload("swinv2_tiny_window8_256", 256), ("swinv2_relbias_tiny",)),
 ]
-COUNTED = [(name, "torch") for name in (PLAIN_VIT, TIMM_ROPE_VITS[1], *ROPE_VITS, TIMM_SWIN, *SWINS)]
-COUNTED += [(ROPE_VITS[1], "triton"), (SWINS[1], "triton")]
+DISTILLED = {"img_size": 224, "window_size": 16, "abs_pos": False, "rel_bias": "table", "coords": "index"}
+LARGE = [  # timm's, and ours
+    (Workload(TIMM_DINOV2, 1554, 1), Workload(WINDOWED_DINOV2, 1554, 1)),
+    (Workload(TIMM_DINOV2, 1036, 8), Workload(WINDOWED_DINOV2, 1036, 8, arguments={"window_size": 16})),
+    (Workload(TIMM_DINOV2, 1036, 8), Workload(WINDOWED_DINOV2, 1036, 8, padded=True, arguments={"window_size": 16})),
+    (Workload(TIMM_DINOV2, 1036, 8), Workload(WINDOWED_DINOV2, 1036, 8, arguments=DISTILLED)),
+    (Workload("beit_base_patch16_224", 512, 8), Workload("vit_relbias_base", 512, 8)),
+    (Workload(TIMM_SAM, 1024, 1), Workload(SAM, 1024, 1)),
+]
+COUNTED = [Workload(name, batch=128) for name in (PLAIN_VIT, TIMM_ROPE_VITS[1], *ROPE_VITS, TIMM_SWIN, *SWINS)]
+COUNTED += [Workload(name, batch=128, rotation="triton") for name in (ROPE_VITS[1], SWINS[1])]
+COUNTED += {repr(workload): workload for pair in LARGE for workload in pair}.values()
 GROWTH_MODELS = (PLAIN_VIT, TIMM_ROPE_VITS[1], TIMM_BIAS, ROPE_VITS[1], "vit_relbias_small")
 GROWTH_SIZES = (512, 768, 1024, 1620)
 TIMM_BIAS_MAX_SIZE = 1024  # 1,620 px would take six times the memory

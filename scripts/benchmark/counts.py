@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import timm
@@ -11,10 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_any, tree_leaves
+from workloads import Workload
 
 from timm_rope_vit import set_attention_backend
 
-BATCH = 128
 _LAUNCH_NOTHING = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh"}
 
 
@@ -49,29 +50,35 @@ class FusedAttention(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if func is not F.scaled_dot_product_attention:
             return func(*args, **kwargs or {})
-        q, k, v = args
+        q, k, v = (x[None] if x.ndim == 3 else x for x in args)  # timm's SAM folds the heads into the batch
         bias = kwargs.get("attn_mask")
         bias = bias if bias is None else bias.expand(*q.shape[:3], k.shape[2])
-        return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, bias, q.requires_grad)[0]
+        y = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, bias, q.requires_grad)[0]
+        return y.squeeze(0) if args[0].ndim == 3 else y
 
 
-def count(name: str, train: bool, rotation: Any = "torch") -> Count:
-    set_attention_backend(rotation=rotation)
-    model = timm.create_model(name).to("meta", torch.bfloat16).train(train)
+def count(workload: Workload) -> Count:
+    set_attention_backend(rotation=workload.rotation)
+    train, size = workload.train, workload.size
+    model = timm.create_model(workload.model, **{"img_size": size} | workload.arguments, device="meta")
+    model.to(torch.bfloat16).train(train)
     for parameter in model.parameters():  # a step adds to the gradients
         parameter.grad = torch.empty_like(parameter)
-    images = torch.empty(BATCH, 3, 224, 224, device="meta", dtype=torch.bfloat16)
+    images = torch.empty(workload.batch, 3, size, size, device="meta", dtype=torch.bfloat16)
+    sizes = {"image_sizes": torch.full((workload.batch, 2), size, device="meta")} if workload.padded else {}
     with torch.set_grad_enabled(train), FusedAttention(), Count() as counted:
-        logits = model(images)
+        logits = model(images, **sizes)
         if train:
             logits.sum().backward()
     return counted
 
 
-def counts_table(rows: Iterable[tuple[str, str]]) -> str:
-    lines = [f"| A count, not a timing: operations, GB (bf16, batch {BATCH}) | Inference | Training |", "|---|---|---|"]
-    for name, rotation in rows:
-        both = (count(name, train, rotation) for train in (False, True))
+def counts_table(rows: Iterable[Workload]) -> str:
+    lines = ["| A count, not a timing: operations, GB (bf16) | Inference | Training |", "|---|---|---|"]
+    for row in rows:
+        both = (count(replace(row, train=train)) for train in (False, True))
         cells = (f"{c.operations.total():,}, {c.bytes.total() / 1e9:.1f}" for c in both)
-        lines.append(f"| {' | '.join((name + ' + triton' * (rotation == 'triton'), *cells))} |")
+        words = [row.model, f"{row.size} px", f"batch {row.batch}", *(f"{k}={v}" for k, v in row.arguments.items())]
+        words += ["triton"] * (row.rotation == "triton") + ["padded"] * row.padded
+        lines.append(f"| {' | '.join((', '.join(words), *cells))} |")
     return "\n".join(lines)

@@ -26,6 +26,7 @@ class Workload:
     backend: str = "auto"
     rotation: str = "torch"
     naflex: bool = False  # a batch of mixed shapes, in place of images
+    padded: bool = False  # counted with `image_sizes`
     arguments: dict[str, Any] = field(default_factory=dict)
 
     def build(self, device: str) -> Step:

@@ -48,10 +48,10 @@ def test_transformers_gives_the_same_logits_and_labels(name, tmp_path, cli):
 
 
 @pytest.mark.parametrize("name", TINY)
-def test_lora_on_qkv_trains_and_merges(name):
+def test_lora_on_qkv_and_the_stem_trains_and_merges(name):
     model, x, target = small(name), torch.randn(4, 3, 16, 20), torch.arange(4)
     before = torch.nn.functional.cross_entropy(model(x), target)
-    tuned = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["qkv"]))
+    tuned = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["qkv", "proj"]))
     optimizer = torch.optim.Adam([parameter for parameter in tuned.parameters() if parameter.requires_grad], 1e-2)
     for _ in range(5):
         optimizer.zero_grad()

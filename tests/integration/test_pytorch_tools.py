@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import timm
 import torch
+from monai.data import MetaTensor
 from support import SMALL_SWIN, SMALL_VIT, TINY, VITS, gradients, sharpen, small
 from timm.optim import Adahessian
 from timm.utils import AttentionExtract
@@ -103,3 +104,23 @@ def test_attn_mask_means_what_it_does_in_timm(theirs, kind):
     assert not torch.allclose(model(x, mask), model(x))
     for method in ("forward", "forward_features", "forward_intermediates"):
         assert_close(getattr(model, method)(x, attn_mask=mask), getattr(source, method)(x, attn_mask=mask))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(("name", "options"), [*((name, {}) for name in TINY), (TINY[2], {"window_size": 3})])
+def test_a_trace_with_gradients_passes_its_own_check(name, options):
+    model, other = small(name, **options), torch.randn(3, 3, 21, 30)
+    assert_close(torch.jit.trace(model, torch.randn(2, 3, 16, 16))(other), model(other), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_a_tensor_subclass_trains(name):
+    model, x = small(name), torch.randn(2, 3, 104, 100)
+    actual, expected = model(MetaTensor(x)), model(x)
+    assert_close(
+        (actual.as_tensor(), *gradients(actual, model.parameters())),
+        (expected, *gradients(expected, model.parameters())),
+        rtol=1e-3,
+        atol=1e-4,
+        allow_subclasses=True,
+    )

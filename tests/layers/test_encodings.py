@@ -1,4 +1,5 @@
 import pytest
+import timm
 import torch
 from support import small
 from timm.layers import create_feature_extractor
@@ -56,3 +57,24 @@ def test_a_rope_written_for_a_grid_serves_subsets_small_maps_and_fx(name):
 def test_a_name_is_registered_once():
     with pytest.raises(ValueError, match="is taken"):
         register_encoding("rope", "axial")
+
+
+@register_encoding("rel_bias", "test-own-start")
+class OwnStart(Slope):
+    takes_coords = takes_extents = reads_queries = False
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.mix = torch.nn.Linear(1, 1)
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        torch.nn.init.constant_(self.mix.weight, 3.0)
+
+
+def test_a_registered_encoding_keeps_its_own_start_and_is_asked_about_a_grid():
+    model = timm.create_model("vit_relbias_tiny", rel_bias="test-own-start", depth=1)
+    assert model.blocks[0].attn.rel_bias.mix.weight.item() == 3
+    model.init_weights()
+    assert model.blocks[0].attn.rel_bias.mix.weight.item() == 3
+    assert model(torch.randn(1, 3, 32, 48)).shape == (1, 1000)

@@ -24,7 +24,7 @@ def test_windows_equal_dense_masked_attention_at_any_size(seed, path, monkeypatc
     bias = RelativeBias(2, window) if seed % 3 == 0 or seed % 5 == 0 else None
     layer = sharpen(Attention(16, 2, rope=rope, rel_bias=bias)).double()
     x = torch.randn(2, *size, 16, dtype=torch.float64, requires_grad=True)
-    layout = window_layouts(x, window, has_bias=seed % 2 == 0)[shifted]
+    layout = window_layouts(x, window, has_table=seed % 2 == 0)[shifted]
     actual = layer(x, layout=layout)
     expected = torch.stack([oracles.window_attention(layer, sample, window, shifted)[0] for sample in x])
     leaves = [x, *layer.parameters()]

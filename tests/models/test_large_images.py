@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torchvision.models.feature_extraction import create_feature_extractor
 
 from timm_rope_vit import attention_maps, register_encoding, set_attention_backend
-from timm_rope_vit.layers import encodings
+from timm_rope_vit.layers import registry
 
 SAM = {"rel_bias": "decomposed", "window_mode": "padded", "neck_chans": 8, "class_token": False, "abs_pos": True}
 DESIGNS = {
@@ -150,7 +150,7 @@ def test_some_levels_of_a_pyramid_leave_no_parameter_unused():
 
 @pytest.mark.parametrize("name", ["mlp", "decomposed", "alibi"])
 def test_a_program_keeps_an_encoding_whose_name_we_took_later(name, monkeypatch):
-    monkeypatch.setitem(encodings._factories, "rel_bias", dict(encodings._factories["rel_bias"]))
+    monkeypatch.setitem(registry._factories, "rel_bias", dict(registry._factories["rel_bias"]))
     register_encoding("rel_bias", name)(lambda spec: torch.nn.Identity())
     assert isinstance(small(TINY[2], rel_bias=name).blocks[0].attn.rel_bias, torch.nn.Identity)
 
@@ -169,3 +169,14 @@ def test_a_program_keeps_an_encoding_whose_name_we_took_later(name, monkeypatch)
 def test_misuse_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_pixel_in_a_dropped_edge_means_the_last_patch():
+    model, x = model_of("sam", dynamic_img_pad=False), torch.randn(1, 3, 27, 27)
+    assert_close(attention_maps(model, x, query=(5, 26)), attention_maps(model, x, query=(5, 23)))
+
+
+@pytest.mark.parametrize("size", [(16, 16), (21, 30)])
+def test_a_swin_with_sams_term_serves_a_batch(size):
+    model, x = small(TINY[5], rel_bias="decomposed"), torch.randn(3, 3, *size)
+    assert_close(model(x), torch.cat([model(image[None]) for image in x]))

@@ -127,7 +127,7 @@ def test_more_batches_or_heads_than_a_cuda_grid_holds(device, batch, heads, shar
     "position", [{}, {"rope": None}, {"rel_bias": None}, {"rope": AxialRope(16), "rel_bias": None}]
 )
 def test_a_hessian_vector_product_equals_the_formulas(backend, device, position, blocks, monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.ops.paths.MAX_DENSE_TOKENS", 0 if blocks else 600)
+    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_MAX_WHOLE_TOKENS", 0 if blocks else 600)
     attn, x, places = layer(**copy.deepcopy(position)), torch.randn(1, 13, 32), oracles.grid_places(3, 4, 1)
     exact, directions = copy.deepcopy(attn).double(), [torch.randn_like(p) for p in attn.parameters()]
 
@@ -173,9 +173,14 @@ def test_a_backend_that_cannot_run_says_why(monkeypatch):
 
 @pytest.mark.parametrize(("grid", "prefix"), [((5, 7), 0), ((7, 3), 2), ((1, 9), 1), ((6, 1), 1)])
 def test_bias_in_blocks_follows_the_formula(backend, device, monkeypatch, grid, prefix):
-    monkeypatch.setattr("timm_rope_vit.ops.paths.MAX_DENSE_TOKENS", 0)
-    for name in ("_BLOCK_QUERIES", "_BLOCK_QUERIES_ACCELERATOR"):
-        monkeypatch.setattr(f"timm_rope_vit.ops.blockwise.{name}", 8)
+    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_MAX_WHOLE_TOKENS", 0)
+    for name, value in (
+        ("paths.BUDGET", 1),
+        ("paths.CPU_BUDGET", 1),
+        ("parts._MIN_QUERIES", 8),
+        ("parts._MIN_ROWS", 2),
+    ):
+        monkeypatch.setattr(f"timm_rope_vit.ops.{name}", value)
     bias = RelativeBias(2, grid, prefix=prefix > 0)
     attn = sharpen(Attention(32, 2, num_prefix_tokens=prefix, rope=MixedRope(16, 2), rel_bias=bias))
     exact, places = copy.deepcopy(attn).double(), oracles.grid_places(*grid, prefix)

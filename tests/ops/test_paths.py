@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from timm_rope_vit import Attention, MixedRope, RelativeBias, set_attention_backend
-from timm_rope_vit.ops.paths import Facts, Path, choose
+from timm_rope_vit.ops.paths import BUDGET, CPU_BUDGET, Facts, Path, choose
 
-PLAIN = Facts("auto", "torch", "eager", "cuda", False, 8, 197, 6, False, False, False, False)
+PLAIN = Facts("auto", "torch", "eager", "cuda", False, 8, 197, 6, False, False, False)
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ PLAIN = Facts("auto", "torch", "eager", "cuda", False, 8, 197, 6, False, False, 
         ({"mode": "compile", "trains_qkv": True}, Path("reference", "sdpa")),
         ({"mode": "compile", "rotation": "triton"}, Path("triton", "sdpa")),
         (
-            {"mode": "export", "rotation": "triton", "is_grid_bias": True, "tokens": 4097},
+            {"mode": "export", "rotation": "triton", "bias_size": 2 * BUDGET},
             Path("reference", "sdpa"),
         ),
         ({"trains_qkv": True, "trains_bias": True}, Path("complex", "sdpa", adds_second_order=True)),
@@ -39,10 +39,13 @@ PLAIN = Facts("auto", "torch", "eager", "cuda", False, 8, 197, 6, False, False, 
         ({"device": "cpu", "sequences": 66_000}, Path("complex", "sdpa")),
         ({"device": "cpu", "tokens": 49, "masked_windows": 16}, Path("complex", "sdpa", per_image=True)),
         ({"tokens": 49, "masked_windows": 16}, Path("complex", "sdpa")),
-        ({"is_grid_bias": True}, Path("complex", "sdpa")),
+        ({"bias_size": BUDGET, "tokens": 4097}, Path("complex", "sdpa")),
+        ({"device": "cpu", "bias_size": 1, "tokens": 4097}, Path("complex", "sdpa", CPU_BUDGET)),
+        ({"gathered_size": 2 * BUDGET}, Path("complex", "sdpa", BUDGET)),
+        ({"gathered_size": 2 * BUDGET, "trains_qkv": True}, Path("complex", "sdpa", adds_second_order=True)),
         (
-            {"device": "mps", "is_grid_bias": True, "tokens": 4097, "has_dropout": True},
-            Path("reference", "sdpa", in_blocks=True),
+            {"device": "mps", "bias_size": 2 * BUDGET, "has_dropout": True},
+            Path("reference", "sdpa", BUDGET),
         ),
     ],
 )
@@ -52,15 +55,15 @@ def test_choices(changes, expected):
 
 @pytest.mark.parametrize("mode", ["eager", "compile"])
 def test_no_fused_cuda_kernel_gets_what_crashes_it(mode):
-    options = {"backend": ["auto", "sdpa", "xformers"], "sequences": [8, 65_536], "tokens": [49, 4097]}
-    options |= dict.fromkeys(["is_16_bit", "has_dropout", "is_grid_bias", "trains_qkv", "trains_bias"], (False, True))
+    options = {"backend": ["auto", "sdpa", "xformers"], "sequences": [8, 65_536], "bias_size": [0, 2 * BUDGET]}
+    options |= dict.fromkeys(["is_16_bit", "has_dropout", "trains_qkv", "trains_bias"], (False, True))
     for values in itertools.product(*options.values()):
         facts = PLAIN._replace(mode=mode, **dict(zip(options, values, strict=True)))
         path = choose(facts)
         if path.kernel != "reference":
             assert path.splits_batch == (facts.sequences > 65_535)
-            assert not (path.in_blocks and path.splits_batch)
-            assert path.in_blocks or facts.trains_qkv or not facts.trains_bias  # blocks have their own backward pass
+            assert not (path.budget and path.splits_batch)
+            assert path.budget or facts.trains_qkv or not facts.trains_bias  # parts have their own backward pass
 
 
 class Operators(TorchDispatchMode):
@@ -79,7 +82,7 @@ def test_a_model_takes_the_fast_paths(name):
     with torch.no_grad(), Operators() as seen:
         model(torch.randn(2, 3, 104, 104))
     blocks = 4 if name.startswith("swin") else 2
-    kernel = "attend_in_blocks" if name == "vit_relbias_tiny" else "_scaled_dot_product_flash_attention_for_cpu"
+    kernel = "attend_in_parts" if name == "vit_relbias_tiny" else "_scaled_dot_product_flash_attention_for_cpu"
     assert seen.names.count(kernel) >= blocks  # masked windows take a call for each image
     assert seen.names.count("complex") == blocks * ("rope" in name)
     assert "_softmax" not in seen.names
@@ -128,14 +131,14 @@ def test_compile_keeps_a_bias_that_trains_alone_from_cudas_kernel(as_on_cuda):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs interpreted")
-def test_compile_keeps_the_triton_rotation_and_the_blocks():
+def test_compile_keeps_the_triton_rotation_and_the_parts():
     pytest.importorskip("triton")
     layer, x = Attention(8, 1, rope=MixedRope(8, 1), rel_bias=RelativeBias(1, 3)), torch.randn(1, 650, 8)
     expected = layer(x, (26, 25))
     set_attention_backend(rotation="triton")
     y, calls = compiled_calls(layer, x, (26, 25))
     assert "timm_rope_vit.rotate" in calls
-    assert "timm_rope_vit.attend_in_blocks" in calls
+    assert "timm_rope_vit.attend_in_parts" in calls
     assert_close((y, *gradients(y, layer.parameters())), (expected, *gradients(expected, layer.parameters())))
 
 

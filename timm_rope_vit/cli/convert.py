@@ -6,6 +6,9 @@ from typing import Any
 
 from .arguments import positive
 
+OPTIONS = ["rope", "rel_bias", "abs_pos", "coords", "window_size", "global_attn_indexes", "pyramid"]
+OPTIONS += ["patch_size", "in_chans"]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -15,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rope", choices=("mixed", "axial", "none"), help="mixed is exact (default: the source's)")
     parser.add_argument("--rel-bias", choices=("table", "alibi", "none"), help="table is exact (default: the source's)")
     parser.add_argument("--abs-pos", action=argparse.BooleanOptionalAction, help="add or drop the absolute embedding")
+    parser.add_argument("--coords", choices=("index", "rescaled"), help="a larger image is more scene, or more detail")
     parser.add_argument("--window-size", type=int, metavar="PATCHES", help="attend within windows; 0 is no windows")
     parser.add_argument("--global-attn-indexes", type=int, nargs="*", metavar="BLOCK", help="blocks with no windows")
     parser.add_argument("--pyramid", action=argparse.BooleanOptionalAction, help="give features at strides 4 to 32")
@@ -33,13 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit import convert
     from timm_rope_vit.conversion.timm_parts import drop_rates
+    from timm_rope_vit.formats.notes import read_note
     from timm_rope_vit.hub.card import Provenance, as_text
     from timm_rope_vit.hub.folder import check_destination, write_folder
-    from timm_rope_vit.models.notes import read_note
 
     check_destination(args.out, args.overwrite)
-    options = ("rope", "rel_bias", "abs_pos", "window_size", "global_attn_indexes", "pyramid", "patch_size", "in_chans")
-    model: Any = convert(args.source, **{name: getattr(args, name) for name in options}, exact=not args.inexact)
+    model: Any = convert(args.source, **{name: getattr(args, name) for name in OPTIONS}, exact=not args.inexact)
     outcome = _outcome(args)
     folder = Path(args.source.removeprefix("local-dir:"))
     base_model = None if folder.is_dir() else read_note(model.pretrained_cfg, "base_model")
@@ -53,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
 def _outcome(args: argparse.Namespace) -> str:
     if args.inexact:
         return "It may need fine-tuning."
-    where = " on images of the source's size" if args.window_size else ""
+    where = " on images of the source's size" if args.window_size or args.coords else ""
     if args.in_chans:
         where += " of a grey image" if args.in_chans == 1 else " of the source's channels, which come first"
     if args.patch_size:

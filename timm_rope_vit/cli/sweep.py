@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", type=Path, required=True, help="a folder with one subfolder of images per class")
     parser.add_argument("--sizes", type=size, nargs="+", required=True, help="such as 224 448 224x448 (height x width)")
     parser.add_argument(
-        "--coords", nargs="+", choices=("index", "rescaled"), default=[], help="rules to compare, for RoPE or ALiBi"
+        "--coords", nargs="+", choices=("index", "rescaled"), default=[], help="rules at other sizes to compare"
     )
     parser.add_argument(
         "--windows",

@@ -9,14 +9,15 @@ from typing import Any
 from timm.layers import get_device_dtype
 from torch import nn
 
+from ..formats.changed_encodings import is_exact_change, with_encoding, with_mlp_grids
 from ..formats.format import Args, State
+from ..formats.loading import check_keys
 from ..formats.tensors import STEM
 from ..layers.checks import as_size
 from ..models.arguments import VitArguments, WindowSize
 from ..models.backbone import Backbone
-from ..models.changed_encodings import is_exact_change, with_encoding
-from ..models.loading import check_keys
 from ..models.swin import windows_per_stage
+from ..own_format import saved_size
 from .channels import with_channels
 from .describe import describe
 from .description import Description
@@ -33,6 +34,7 @@ def convert(
     rope: str | None = None,
     rel_bias: str | None = None,
     abs_pos: bool | None = None,
+    coords: str | None = None,
     window_size: WindowSize | None = None,
     global_attn_indexes: Sequence[int] | None = None,
     pyramid: bool | None = None,
@@ -50,9 +52,11 @@ def convert(
         model: The source: a model of timm, transformers, torchvision or ours, or the name, Hub id or
             folder of one, which is loaded with its weights and gives a model in eval mode.
         rope: `"mixed"` adds learned frequencies that start at zero, or frees the source's axial ones.
-            None keeps what the source has, as for the next five.
+            None keeps what the source has, as for the next six.
         rel_bias: `"table"` adds a bias that starts at zero. `"alibi"` adds the distance bias, which is not exact.
         abs_pos: True adds an absolute embedding that starts at zero.
+        coords: The rule of all encodings at other sizes: `"rescaled"` for the same scene in more detail, or
+            `"index"` for more scene at the same scale.
         window_size: Limits a ViT's attention to windows of this many patches, and 0 lifts the limit. An image
             that fits one window gives the source's output, so this is exact if the source's `img_size` fits.
             Changing the window of a Swin or of SAM is never exact.
@@ -83,7 +87,11 @@ def convert(
     layout = {name: value for name, value in layout.items() if value is not None}
     _check_layout(source, layout)
     converted: Backbone = source.create(
-        pretrained=False, **changes, **layout, **({} if live is None else get_device_dtype(live))
+        pretrained=False,
+        **changes,
+        **layout,
+        **({"coords": coords} if coords else {}),
+        **({} if live is None else get_device_dtype(live)),
     )
 
     losses = [source.caveat] if source.caveat else []
@@ -96,13 +104,18 @@ def convert(
     if _windows(source.args, grid, axes) != _windows(source.args | layout, grid, axes):
         asked = " and ".join(f"{name}={value}" for name, value in layout.items() if name != "pyramid")
         losses.append(f"At the source's img_size of {source.args['img_size']}, {asked} changes what each patch sees")
+    if coords and _moves_patches(source, converted, coords):
+        losses.append(f"The source runs off its training grid, where coords={coords!r} changes every patch's place")
     if losses and exact:
         raise ValueError(f"{'. '.join(losses)}. Pass exact=False (--inexact) to accept that, and fine-tune the result.")
     state = _with_new_encodings(source, changes, converted.state_dict())
+    state = with_mlp_grids(state, converted.state_dict(), grid)
     check_keys(state, converted.state_dict())
     converted.load_state_dict(state)
     if is_inflated:
         start_depth_frequencies(converted)
+    if coords == "index" and source.args.get("coords") != coords:
+        _warn_of_cropping(converted)
     if losses:
         warnings.warn(f"{'. '.join(losses)}. The converted model needs fine-tuning.", stacklevel=2)
     elif live is not None and not next(live.parameters()).is_meta:
@@ -146,6 +159,25 @@ def _windows(args: Args, grid: Sequence[int], axes: slice) -> Sequence[Sequence[
     if window and args.get("window_mode") != "padded" and all(map(operator.le, grid[axes], window)):
         window = None
     return [window if is_windowed else None for is_windowed in VitArguments(**args).windowed_blocks()]
+
+
+def _moves_patches(source: Description, converted: Any, coords: str) -> bool:
+    """The two rules agree only on the training grid."""
+    if (source.args.get("coords") or source.args.get("rope_coords", "index")) in (coords, "centered"):
+        return False
+    own = converted.state_dict()
+    grids = [(grid, own[key]) for key, grid in source.state.items() if key.endswith(".train_grid") and key in own]
+    return any(not saved.is_meta and saved_size(saved) != saved_size(current) for saved, current in grids)
+
+
+def _warn_of_cropping(model: Any) -> None:
+    stored, used = model.patch_embed.img_size[-2:], tuple(model.pretrained_cfg["input_size"][1:])
+    if model.pos_embed is not None and any(map(operator.lt, used, stored)):
+        warnings.warn(
+            f"The source's preprocessing gives {used} px, where coords='index' crops its embedding of {stored} px "
+            "and does not shrink it. The outputs are the source's only at the larger size.",
+            stacklevel=3,
+        )
 
 
 def _with_new_encodings(source: Description, changes: dict[str, Any], fresh: State) -> State:

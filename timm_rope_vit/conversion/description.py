@@ -6,8 +6,8 @@ from typing import Any
 import timm
 
 from ..formats.format import Args, State
+from ..formats.notes import without_head
 from ..models.entrypoints import ENTRYPOINTS, default_cfgs
-from ..models.notes import without_head
 
 
 @dataclass

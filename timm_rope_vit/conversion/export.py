@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..data.labels import names_in_order
+from ..formats.notes import without_head
 from ..hub.card import Provenance
 from ..hub.folder import check_destination, write_folder
 from ..hub.naflex import max_seq_len_of
@@ -17,7 +18,6 @@ from ..hub.training import record_training
 from ..layers.checks import check_choice
 from ..models.backbone import Backbone
 from ..models.features import backbone_of
-from ..models.notes import without_head
 from .from_trainer import bare_model
 
 _CROP_KEYS = ("input_size", "crop_pct", "crop_mode")

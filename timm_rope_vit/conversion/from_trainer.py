@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from ..formats.notes import without_head, write_note
+from ..formats.wrappers import shallow_copy, unwrapped
 from ..hub.tasks import record_problem_type
-from ..models.notes import without_head, write_note
-from ..models.wrappers import shallow_copy, unwrapped
 from .from_transformers import origin_of
 
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from ..formats import FORMATS
 from ..formats.format import Args, Config, Format, Size, State, Target
+from ..formats.loading import summarise
+from ..formats.notes import write_note
 from ..formats.tensors import divides
 from ..formats.transformers.preprocessing import read_preprocessing
 from ..hub.repository import Repository
 from ..hub.tasks import record_problem_type
 from ..models.limits import check_ranges
-from ..models.loading import summarise
-from ..models.notes import write_note
 from .description import Description
 
 _OTHER_HEADS = r"(\w+\.)?pooler\.dense|decoder|lm_head|decode_head|auxiliary_head|fpn\d?"

@@ -7,8 +7,8 @@ from typing import Any
 import timm
 from torch import nn
 
+from ..formats.notes import record_base_model
 from ..hub.repository import Repository, explained_loading
-from ..models.notes import record_base_model
 from .description import Description
 from .from_torchvision import VIDEO_SWINS, load_video_swin
 from .from_transformers import describe_saved

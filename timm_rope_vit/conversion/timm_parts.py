@@ -6,9 +6,9 @@ import timm.layers as layers
 from torch import nn
 
 from ..formats.format import require
+from ..formats.notes import without_head
 from ..formats.tensors import mlp_ratio
 from ..models.backbone import Backbone
-from ..models.notes import without_head
 
 _ACTIVATIONS = {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu", "SiLU": "silu", "ReLU": "relu"}
 NORMS = {nn.LayerNorm: "layernorm", layers.LayerNorm: "layernorm", layers.RmsNorm: "rmsnorm"}

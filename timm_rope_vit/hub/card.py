@@ -7,9 +7,9 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
+from ..formats.notes import read_note
 from ..models.backbone import Backbone
 from ..models.features import backbone_of
-from ..models.notes import read_note
 from .naflex import max_seq_len_of
 from .tasks import task_of
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from einops import rearrange
 
-from ..models.notes import read_note, write_note
+from ..formats.notes import read_note, write_note
 from ..models.vit import VisionTransformer
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..models.notes import read_note, write_note
+from ..formats.notes import read_note, write_note
 
 # Our names, which are train.py's, and transformers' `problem_type` for each.
 PROBLEM_TYPES = {

@@ -5,9 +5,9 @@ from typing import Any
 
 from timm.data import resolve_input_data_config
 
+from ..formats.notes import write_note
 from ..layers.coordinates import CoordinateEncoding
 from ..models.features import backbone_of
-from ..models.notes import write_note
 from .card import input_shape
 from .naflex import record_max_seq_len
 from .tasks import record_task

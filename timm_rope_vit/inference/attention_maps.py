@@ -55,6 +55,8 @@ def attention_maps(
             tall, wide = (side << halvings for side in model.patch_embed.patch_size)
             patch = query if isinstance(query, str) else (query[0] // tall, query[1] // wide)
             grid = [-(-side >> halvings) for side in model.patch_embed.dynamic_feat_size(images.shape[2:])]
+            if not isinstance(patch, str):  # the stem may drop an edge
+                patch = min(patch[0], grid[0] - 1), min(patch[1], grid[1] - 1)
             undo.enter_context(_recording(layer, grid, patch, partial(maps.__setitem__, name)))
         model(images)
     return {name.removesuffix(".attn"): maps[name] for name in chosen}
@@ -70,7 +72,7 @@ def _recording(layer: Attention, grid: Sequence[int], query: Query, keep: Callab
 
     def reduce(_: nn.Module, args: tuple[Tensor]) -> None:
         layout, weights = call["layout"], args[0]
-        if layout.windows is None:
+        if layout.windows is None or layout.windows.keys is not None:
             keep(_global_map(weights, layout, query))
         else:
             keep(_window_map(weights, layout.windows, grid, query))
@@ -105,8 +107,7 @@ def _global_map(weights: Tensor, layout: Layout, query: Query) -> Tensor:
     weights = weights[:, :, layout.num_prefix :].unflatten(2, grid)
     if isinstance(query, str):
         return weights if query == "all" else weights.mean(dim=(2, 3))
-    row, column = (min(at, side - 1) for at, side in zip(query, grid, strict=True))  # the stem may drop an edge
-    return weights[:, :, row, column].clone()
+    return weights[:, :, query[0], query[1]].clone()
 
 
 def _window_map(weights: Tensor, windows: Windows, grid: Sequence[int], query: Query) -> Tensor:

@@ -86,9 +86,11 @@ def _under_rules(source: str, coords: Sequence[str]) -> Iterator[tuple[str, nn.M
     model = open_model(source)
     args = model_arguments(model) if isinstance(model, Backbone) else {}
     has_coords = args.get("rope", "none") != "none" or any(isinstance(m, CoordinateEncoding) for m in model.modules())
-    own = args["rope_coords"] if has_coords else ""
-    for rule in coords if coords and own in ("index", "rescaled") else [own]:
-        yield rule, model if rule == own else open_model(source, rope_coords=rule)
+    own = args.get("coords") or (args["rope_coords"] if has_coords else "")
+    if coords and args and args["rope_coords"] != "centered":
+        yield from ((rule, open_model(source, coords=rule)) for rule in coords)
+    else:
+        yield own, model
 
 
 def _window_rules(model: nn.Module, windows: Sequence[str]) -> Sequence[str]:

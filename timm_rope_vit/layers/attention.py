@@ -12,16 +12,12 @@ from ..ops.backend import is_math_selected
 from ..ops.gather import into_windows, out_of_windows
 from ..ops.kernels import weighted_sum
 from ..ops.layout import Layout, free_layout, grid_layout, patch_coords
-from ..ops.position import Position, line_bias, position_terms
+from ..ops.modes import leaf
+from ..ops.position import Position, position_terms
+from ..ops.tiles import without_tiles
 from .checks import Device
 from .cosine import Cosine
-from .on_each_grid import angles_of_tokens, angles_on_grid, scripted_grid, table_on_grid
-
-# FX records these as single calls, and traces everything between them.
-for _step in (into_windows, attend, attention_logits, out_of_windows):
-    torch.fx.wrap(_step)
-for _term in (angles_of_tokens, angles_on_grid, table_on_grid, patch_coords, line_bias, position_terms):
-    torch.fx.wrap(_term)
+from .encoding import angles_of_tokens, angles_on_grid, scripted_grid, table_on_grid
 
 
 class Attention(nn.Module):
@@ -112,18 +108,24 @@ class Attention(nn.Module):
         """
         if layout is None:
             layout = _own_layout(x, grid, coords, self.num_prefix_tokens, attn_mask, keep_indices)
+        is_fused = self.fused_attn and not is_math_selected()
+        layout = layout if is_fused else without_tiles(layout, x)
         tokens = _checked(into_windows(x, layout), layout, self.num_heads * self.head_dim)
         qkv = self.qkv(tokens).unflatten(2, (3, self.num_heads, self.head_dim))
         if self.q_norm is not None or self.cosine is not None:
             qkv = self._normalise(qkv)
         position = self._position(qkv, layout)
 
-        if self.fused_attn and not is_math_selected():
+        if is_fused:
             y = attend(qkv, position, layout, self.scale, float(self.attn_drop.p) if self.training else 0.0)
         else:
             weights = attention_logits(qkv, position, layout, self.scale).softmax(dim=-1)
             y = weighted_sum(self.attn_drop(weights), qkv[:, :, 2])
         return out_of_windows(self.proj_drop(self.proj(self.norm(_join_heads(y, layout)))), layout, x)
+
+    def has_table(self) -> bool:
+        """Whether a value per offset is added to the logits."""
+        return self.rel_bias is not None and not getattr(self.rel_bias, "reads_queries", False)
 
     def _normalise(self, qkv: Tensor) -> Tensor:
         q, k, v = qkv.unbind(2)  # each (sequences, tokens, heads, head_dim)
@@ -134,30 +136,26 @@ class Attention(nn.Module):
         return torch.stack((q, k, v), dim=2)
 
     def _position(self, qkv: Tensor, layout: Layout) -> Position:
-        """Ask each encoding in the terms that it knows."""
-        if self.rope is None:
-            angles: Tensor | None = None
-        elif hasattr(self.rope, "takes_coords"):
-            angles = self.rope(layout.grid, layout.coords, layout.extents, layout.num_prefix)
-        elif torch.jit.is_scripting():
-            angles = angles_of_tokens(self.rope(scripted_grid(layout))[None], layout)
-        else:
-            angles = angles_of_tokens(angles_on_grid(self.rope, layout), layout)
-
+        angles: Tensor | None = None
+        if self.rope is not None:
+            if hasattr(self.rope, "reads_layout"):
+                angles = self.rope(layout.grid, layout.coords, layout.extents, layout.num_prefix)
+            elif torch.jit.is_scripting():  # it cannot pass a module to the adapter
+                angles = angles_of_tokens(self.rope(scripted_grid(layout))[None], layout)
+            else:
+                angles = angles_of_tokens(angles_on_grid(self.rope, layout), layout)
         if self.rel_bias is None:
-            return position_terms(layout, angles, None, None, None)
-        elif hasattr(self.rel_bias, "reads_queries"):
-            lines = line_bias(qkv[:, :, 0], self.rel_bias(layout.grid, layout.extents), layout)
-            return position_terms(layout, angles, None, None, lines)
-        elif hasattr(self.rel_bias, "takes_coords"):
+            return position_terms(qkv, layout, angles, None, None, False)
+        elif hasattr(self.rel_bias, "reads_layout"):
             bias = self.rel_bias(layout.grid, layout.extents, patch_coords(layout))
-        elif hasattr(self.rel_bias, "takes_extents"):
-            bias = self.rel_bias(layout.grid, layout.extents)
-        elif torch.jit.is_scripting():
-            bias = self.rel_bias(scripted_grid(layout))
         else:
-            bias = table_on_grid(self.rel_bias, layout)
-        return position_terms(layout, angles, bias, getattr(self.rel_bias, "prefix", None), None)
+            bias = (
+                self.rel_bias(scripted_grid(layout))
+                if torch.jit.is_scripting()
+                else table_on_grid(self.rel_bias, layout)
+            )
+        prefix, reads_queries = getattr(self.rel_bias, "prefix", None), getattr(self.rel_bias, "reads_queries", False)
+        return position_terms(qkv, layout, angles, bias, prefix, reads_queries)
 
 
 def head_width(dim: int, num_heads: int) -> int:
@@ -166,7 +164,7 @@ def head_width(dim: int, num_heads: int) -> int:
     return dim // num_heads
 
 
-@torch.fx.wrap
+@leaf
 def _own_layout(
     x: Tensor, grid: list[int] | None, coords: Tensor | None, num_prefix: int, mask: Tensor | None, keep: Tensor | None
 ) -> Layout:
@@ -182,7 +180,7 @@ def _own_layout(
     return free_layout(x, coords, num_prefix, mask)
 
 
-@torch.fx.wrap
+@leaf
 def _checked(x: Tensor, layout: Layout, dim: int) -> Tensor:
     if torch.jit.is_tracing():
         return x
@@ -198,7 +196,7 @@ def _checked(x: Tensor, layout: Layout, dim: int) -> Tensor:
     return x
 
 
-@torch.fx.wrap
+@leaf
 def _join_heads(y: Tensor, layout: Layout) -> Tensor:
     blind = layout.blind
     return (y if blind is None else y.masked_fill(blind.transpose(1, 2), 0.0)).flatten(2)

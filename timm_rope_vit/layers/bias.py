@@ -10,47 +10,51 @@ from timm.layers import Mlp
 from torch import Tensor, nn
 
 from ..ops.grid import grid_offsets, own_sides
+from ..ops.modes import leaf
 from ..ops.position import as_tables
 from ..ops.resample import resample_offsets, resample_table
-from ..own_format import fit_offsets, fit_table
+from ..own_format import fit_offsets, fit_table, fit_train_grid, size_buffer
 from .checks import Device, Size, as_size, axes_of, check_choice
-
-torch.fx.wrap(as_tables)
-torch.fx.wrap(resample_offsets)
-torch.fx.wrap(resample_table)
+from .encoding import Encoding
 
 
-class RelativeBias(nn.Module):
+class RelativeBias(Encoding):
     """One learned value per head and per offset between a query and a key.
 
-    Any other grid is served by stretching the table: an offset keeps its meaning as a fraction of
-    the side. A checkpoint's table is stretched the same way when it loads. Keep the parameters out
-    of weight decay.
+    It serves any other grid, and a checkpoint's table is fitted in the same way when it loads. Keep the
+    parameters out of weight decay.
 
     Args:
         num_heads: Attention heads.
         grid: The sides, such as (height, width), whose offsets the table holds.
         prefix: Also learn three values per head for prefix tokens: as query, as key, and among
             themselves. Without them prefix tokens get no bias.
+        coords: `"rescaled"` stretches the table, so an offset keeps its meaning as a fraction of the side.
+            `"index"` crops it, or continues it from its edge.
     """
 
     def __init__(
-        self, num_heads: int, grid: Size, prefix: bool = False, device: Device = None, dtype: torch.dtype | None = None
+        self,
+        num_heads: int,
+        grid: Size,
+        prefix: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        coords: str = "rescaled",
     ) -> None:
         super().__init__()
-        self.num_heads = num_heads
+        check_choice("coords", coords, ("rescaled", "index"))
+        self.num_heads, self.keeps_scale = num_heads, coords == "index"
         self.grid = as_size("grid", grid, axes_of(grid))
         offsets = [2 * side - 1 for side in self.grid]
         self.table = nn.Parameter(torch.empty(num_heads, *offsets, device=device, dtype=dtype))
         self.prefix = nn.Parameter(torch.empty(num_heads, 3, device=device, dtype=dtype)) if prefix else None
         self.register_load_state_dict_pre_hook(fit_table)
         self.reset_parameters()
-        if type(self).forward is RelativeBias.forward:  # a subclass's own is written for a grid alone
-            self.takes_extents = True
 
-    def forward(self, grid: list[int], extents: Tensor | None = None) -> Tensor:
+    def forward(self, grid: list[int], extents: Tensor | None = None, coords: Tensor | None = None) -> Tensor:
         """(heads, 2 height - 1, 2 width - 1), with offset (0, 0) in the middle."""
-        return resample_table(self.table, _checked(grid, len(self.grid), "A bias table"), extents)
+        return resample_table(self.table, _checked(grid, len(self.grid), "A bias table"), extents, self.keeps_scale)
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.table, std=0.02)
@@ -60,7 +64,7 @@ class RelativeBias(nn.Module):
     def set_grid(self, grid: tuple[int, ...]) -> None:
         """Store the table at another grid. This makes a new parameter, so do it before the optimizer."""
         if grid != self.grid:
-            table = resample_table(self.table.detach(), list(grid)).contiguous()
+            table = resample_table(self.table.detach(), list(grid), None, self.keeps_scale).contiguous()
             self.table = nn.Parameter(table, self.table.requires_grad)
             self.grid = grid
 
@@ -68,7 +72,7 @@ class RelativeBias(nn.Module):
         return f"num_heads={self.num_heads}, grid={self.grid}, prefix={self.prefix is not None}"
 
 
-class MlpBias(nn.Module):
+class MlpBias(Encoding):
     """A small MLP of the offset's logarithm, which serves any grid. Prefix tokens get no bias.
 
     Args:
@@ -78,7 +82,10 @@ class MlpBias(nn.Module):
             counts them in fractions of the grid, and squashes the bias to between 0 and 16.
         pretrained_grid: The grid that `"swin"` takes fractions of, in place of each call's.
         num_axes: The sides of a grid.
+        train_grid: Turns the mode's rule into the other: patches into fractions of this grid, or the reverse.
     """
+
+    train_grid: Tensor | None
 
     def __init__(
         self,
@@ -89,40 +96,60 @@ class MlpBias(nn.Module):
         device: Device = None,
         dtype: torch.dtype | None = None,
         num_axes: int = 2,
+        train_grid: tuple[int, ...] | None = None,
     ) -> None:
         super().__init__()
         check_choice("rel_bias_mode", mode, ("cr", "swin"))
-        self.num_heads, self.is_swin, self.pretrained_grid = num_heads, mode == "swin", pretrained_grid
+        self.num_heads, self.num_axes, self.is_swin = num_heads, num_axes, mode == "swin"
+        self.pretrained_grid, self.initial_grid = pretrained_grid, train_grid
         bias, drop = (True, not self.is_swin), (0.0 if self.is_swin else 0.125, 0.0)
         self.mlp = Mlp(num_axes, hidden_dim, num_heads, nn.ReLU, bias=bias, drop=drop, device=device, dtype=dtype)
-        self.num_axes, self.takes_extents = num_axes, True
+        self.register_buffer("train_grid", size_buffer(train_grid, device) if train_grid else None)
+        self.register_load_state_dict_pre_hook(fit_train_grid)
 
-    def forward(self, grid: list[int], extents: Tensor | None = None) -> Tensor:
+    def forward(self, grid: list[int], extents: Tensor | None = None, coords: Tensor | None = None) -> Tensor:
         """(heads, 2 height - 1, 2 width - 1), with offset (0, 0) in the middle."""
         grid = _checked(grid, self.num_axes, "An MLP bias")
-        if self.pretrained_grid is None:
-            offsets = _log_offsets(grid, grid, extents, self.is_swin, self.mlp.fc1.weight)
-        else:
-            offsets = _log_offsets(grid, list(self.pretrained_grid), None, self.is_swin, self.mlp.fc1.weight)
+        unit = None if self.pretrained_grid is None else list(self.pretrained_grid)
+        offsets = _log_offsets(grid, extents, unit, self.train_grid, self.is_swin, self.mlp.fc1.weight)
         values = self.mlp(offsets).transpose(1, 2)
         return as_tables(16 * values.sigmoid() if self.is_swin else values, grid, extents)
 
+    def reset_parameters(self) -> None:
+        if self.initial_grid is not None and self.train_grid is not None:
+            self.train_grid = size_buffer(self.initial_grid, self.train_grid.device)
 
-@torch.fx.wrap
-def _log_offsets(grid: list[int], unit: list[int], extents: Tensor | None, is_swin: bool, like: Tensor) -> Tensor:
+
+@leaf
+def _log_offsets(
+    grid: list[int], extents: Tensor | None, unit: list[int] | None, trained: Tensor | None, is_swin: bool, like: Tensor
+) -> Tensor:
     """The MLP's input, (batch or 1, entries, axes)."""
     offsets = grid_offsets(grid, like.device).to(torch.promote_types(like.dtype, torch.float32))[None]
+    if trained is not None and (unit is not None or not is_swin):
+        offsets = offsets * trained.round() / own_sides(grid, extents, like.device)
     if is_swin:
-        offsets = 8 * offsets / (own_sides(unit, extents, like.device) - 1).clamp(min=1)
+        if unit is not None:
+            sides = own_sides(unit, None, like.device)
+        else:
+            sides = own_sides(grid, extents, like.device) if trained is None else trained.round()
+        offsets = 8 * offsets / (sides - 1).clamp(min=1)
     return (offsets.sign() * offsets.abs().log1p() / (math.log(8) if is_swin else 1.0)).to(like.dtype)
 
 
-class DecomposedBias(nn.Module):
-    """SAM's term, q . rows[dy] + q . columns[dx], whose tables all heads share. They stretch to any grid."""
+class DecomposedBias(Encoding):
+    """SAM's term, q . rows[dy] + q . columns[dx], whose tables all heads share. They serve any grid."""
 
-    def __init__(self, head_dim: int, grid: Size, device: Device = None, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        head_dim: int,
+        grid: Size,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        coords: str = "rescaled",
+    ) -> None:
         super().__init__()
-        self.head_dim = head_dim
+        self.head_dim, self.keeps_scale = head_dim, coords == "index"
         self.reads_queries = True
         if axes_of(grid) != 2:
             raise ValueError('rel_bias="decomposed" serves two axes. For three, use "table", "mlp" or "alibi".')
@@ -131,10 +158,11 @@ class DecomposedBias(nn.Module):
         self.columns = nn.Parameter(torch.zeros(2 * width - 1, head_dim, device=device, dtype=dtype))
         self.register_load_state_dict_pre_hook(fit_offsets)
 
-    def forward(self, grid: list[int], extents: Tensor | None = None) -> Tensor:
+    def forward(self, grid: list[int], extents: Tensor | None = None, coords: Tensor | None = None) -> Tensor:
         """One vector for each dy, and then for each dx: (2 height - 1 + 2 width - 1, head_dim)."""
         grid = _checked(grid, 2, "SAM's term")
-        rows, columns = resample_offsets(self.rows, grid, 0, extents), resample_offsets(self.columns, grid, 1, extents)
+        rows = resample_offsets(self.rows, grid, 0, extents, self.keeps_scale)
+        columns = resample_offsets(self.columns, grid, 1, extents, self.keeps_scale)
         return torch.cat((rows, columns), dim=-2)
 
     def reset_parameters(self) -> None:
@@ -144,14 +172,12 @@ class DecomposedBias(nn.Module):
     def set_grid(self, grid: tuple[int, int]) -> None:
         """Store the tables at another grid. This makes new parameters, so do it before the optimizer."""
         if grid != self.grid:
-            self.rows, self.columns = (
-                nn.Parameter(resample_offsets(vectors.detach(), list(grid), axis).contiguous(), vectors.requires_grad)
-                for axis, vectors in enumerate((self.rows, self.columns))
-            )
+            fitted = self.forward(list(grid)).detach().split([2 * side - 1 for side in grid])
+            self.rows, self.columns = (nn.Parameter(vectors.clone(), self.rows.requires_grad) for vectors in fitted)
             self.grid = grid
 
 
-@torch.fx.wrap
+@leaf
 def _checked(grid: list[int], axes: int, name: str) -> list[int]:
     if len(grid) == 0:
         raise ValueError(f"{name} needs a grid, so it cannot serve coords=. Use RoPE or the distance bias.")

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..own_format import fit_train_grid, size_buffer
 from .checks import Device, check_choice
+from .encoding import Encoding
 
 
-class CoordinateEncoding(nn.Module):
+class CoordinateEncoding(Encoding):
     train_grid: Tensor | None
 
     def __init__(self, coords: str, grid: tuple[int, ...] | None, device: Device) -> None:

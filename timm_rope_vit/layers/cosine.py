@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..ops.modes import leaf
+
 
 class Cosine(nn.Module):
     """Make each logit the cosine of q and k, times a learned factor per head of at most 100."""
@@ -23,7 +25,7 @@ class Cosine(nn.Module):
         nn.init.constant_(self.logit_scale, math.log(10))
 
 
-@torch.fx.wrap
+@leaf
 def _length(x: Tensor) -> Tensor:
     x = x.float() if x.dtype == torch.float16 else x  # the floor, which padding needs, would round to zero
     return torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp(min=1e-12)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..ops.grid import grid_offsets, own_sides
+from ..ops.modes import leaf
 from ..ops.position import as_tables
 from .checks import Device, Size, as_size, axes_of
 from .coordinates import CoordinateEncoding, at_least_float32, check_rule
@@ -36,8 +37,6 @@ class DistanceBias(CoordinateEncoding):
         self.num_heads = num_heads
         self.register_buffer("slopes", torch.empty(num_heads, device=device, dtype=at_least_float32(dtype)))
         self.reset_parameters()
-        if type(self).forward is DistanceBias.forward:
-            self.takes_coords = True
 
     def forward(self, grid: list[int], extents: Tensor | None = None, coords: Tensor | None = None) -> Tensor:
         """A table, as `RelativeBias` gives. If `grid` is empty, (batch or 1, heads, tokens, tokens) for `coords`."""
@@ -51,7 +50,7 @@ class DistanceBias(CoordinateEncoding):
         return f"num_heads={self.num_heads}, coords={self.coords}"
 
 
-@torch.fx.wrap
+@leaf
 def _bias(
     slopes: Tensor, grid: list[int], extents: Tensor | None, coords: Tensor | None, rule: str, trained: Tensor | None
 ) -> Tensor:

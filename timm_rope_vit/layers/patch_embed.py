@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from timm.layers import resample_patch_embed
 from torch import Tensor, nn
 
-from ..ops.modes import is_dynamic, is_readable, is_transformed
+from ..ops.modes import is_dynamic, is_readable, is_transformed, leaf
 from .checks import Size, as_size, axes_of
 
 
@@ -23,7 +23,7 @@ class PatchEmbed(nn.Module):
         self, img_size: Size, patch_size: Size, in_chans: int, dim: int, norm: nn.Module, pad: bool, **conv: Any
     ) -> None:
         super().__init__()
-        self.pad = pad
+        self.in_chans, self.pad = in_chans, pad
         self.num_axes = 3 if axes_of(patch_size) == 3 else 2
         self.patch_size: Any = as_size("patch_size", patch_size, self.num_axes)
         convolution: Any = nn.Conv3d if self.num_axes == 3 else nn.Conv2d
@@ -32,8 +32,8 @@ class PatchEmbed(nn.Module):
         self.set_input_size(img_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = _whole_patches(x, self.proj.in_channels, list(self.patch_size), self.pad)
-        return self.norm(self.proj(x).movedim(1, self.num_axes + 1))
+        x = _whole_patches(x, self.in_chans, list(self.patch_size), self.pad)
+        return self.norm(self.proj(x).permute([0, 2, 3, 1] if self.num_axes == 2 else [0, 2, 3, 4, 1]))
 
     @torch.jit.ignore
     def dynamic_feat_size(self, img_size: tuple[int, ...]) -> tuple[int, ...]:
@@ -59,6 +59,7 @@ def resample_kernel(weight: Tensor, patch_size: tuple[int, ...]) -> Tensor:
     return planes.reshape(*weight.shape[:2], *patch_size)
 
 
+@leaf
 def checked_sizes(image_sizes: Tensor | None, x: Tensor, patch_size: list[int], pad: bool) -> Tensor | None:
     """`image_sizes`, which may also be a list of rows, as a tensor on the device of the padded batch `x`."""
     if not torch.jit.is_scripting():
@@ -93,6 +94,7 @@ def _as_tensor(rows: Any) -> Tensor:
     return torch.stack(rows) if is_split else torch.as_tensor(rows)
 
 
+@leaf
 def patch_counts(sizes: Tensor | None, patch_size: list[int], pad: bool) -> Tensor | None:
     """Each image's grid of patches, (batch, axes)."""
     if sizes is None:
@@ -104,7 +106,7 @@ def _count(side: int, patch: int, pad: bool) -> int:
     return (side + patch - 1) // patch if pad else side // patch
 
 
-@torch.fx.wrap
+@leaf
 def _whole_patches(x: Tensor, channels: int, patch_size: list[int], pad: bool) -> Tensor:
     shape = "(batch, channels, height, width)" if len(patch_size) == 2 else "(batch, channels, depth, height, width)"
     if x.ndim != 2 + len(patch_size):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.grid import grid_coords, own_side
+from ..ops.modes import is_eager, leaf
 from ..own_format import fit_freqs
 from .checks import Device, Size, as_size, axes_of, check_choice
 from .coordinates import CoordinateEncoding, at_least_float32, check_rule
@@ -40,8 +41,6 @@ class _Rope(CoordinateEncoding):
         _pairs_per_axis(head_dim, num_axes)
         self.head_dim, self.theta, self.axes, self.num_axes = head_dim, float(theta), axes, num_axes
         self.register_load_state_dict_pre_hook(fit_freqs)
-        if type(self).forward is _Rope.forward:  # a subclass's own is written for a grid alone
-            self.takes_coords = True
 
     def forward(
         self, grid: list[int], coords: Tensor | None = None, extents: Tensor | None = None, num_prefix: int = 0
@@ -130,7 +129,7 @@ class MixedRope(_Rope):
         return torch.stack(along).expand(-1, self.num_heads, -1)
 
 
-@torch.fx.wrap
+@leaf
 def _angles(
     freqs: Tensor,
     grid: list[int],
@@ -150,8 +149,9 @@ def _angles(
             f"This RoPE has {freqs.shape[0]} axes, but the tokens have {places.shape[-1]}. "
             f"Build it with num_axes={places.shape[-1]}."
         )
-    # Integers are cast by the product itself, which saves an operation.
-    places = places.to(freqs.dtype) if places.is_floating_point() or rule != "index" else places
+    saves_launches = is_eager()  # converters lack `addcmul`, and products that cast their integers
+    if places.is_floating_point() or rule != "index" or not saves_launches:
+        places = places.to(freqs.dtype)
     angles = places  # replaced on the first turn
     along_axes, at_axes = freqs.unbind(0), places.unsqueeze(-1).unsqueeze(-1).unbind(-3)
     for i, along in enumerate(along_axes):
@@ -165,7 +165,10 @@ def _angles(
             elif train_grid is not None:
                 at = at * train_grid[axis].round() / side
         # Broadcast products, because autocast would run a matrix product in 16 bits.
-        angles = at * along if i == 0 else torch.addcmul(angles, at, along)
+        if i == 0:
+            angles = at * along
+        else:
+            angles = torch.addcmul(angles, at, along) if saves_launches else angles + at * along
     if rule == "centered" and num_prefix > 0:  # under the other rules the origin, where they lie, does not turn
         return angles * (torch.arange(angles.shape[1], device=angles.device) >= num_prefix)[:, None, None]
     return angles

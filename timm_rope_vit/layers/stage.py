@@ -9,13 +9,10 @@ from torch import Tensor, nn
 
 from .._timm_private import checkpoint
 from ..ops.grid import volume, zero_outside
-from ..ops.modes import is_dynamic
+from ..ops.modes import is_dynamic, leaf
 from ..ops.windows import window_layouts
 from ..own_format import fit_window, size_buffer
 from .attention import Attention
-
-torch.fx.wrap(window_layouts)
-torch.fx.wrap(zero_outside)
 
 
 class PatchMerging(nn.Module):
@@ -32,7 +29,7 @@ class PatchMerging(nn.Module):
         return self.norm(self.reduction(x)) if self.post_norm else self.reduction(self.norm(x))
 
 
-@torch.fx.wrap
+@leaf
 def _stack_neighbours(x: Tensor) -> Tensor:
     leading, (height, width, dim) = list(x.shape[:-3]), x.shape[-3:]
     rows, columns = (height + 1) // 2, (width + 1) // 2
@@ -43,6 +40,7 @@ def _stack_neighbours(x: Tensor) -> Tensor:
     return x.reshape(leading + [rows, columns, 4 * dim])
 
 
+@leaf
 def merged_extents(extents: Tensor | None, merges: int) -> Tensor | None:
     """Each image's own map after some merges."""
     if extents is None:
@@ -56,7 +54,7 @@ class Stage(nn.Module):
         self.downsample = downsample
         self.blocks = nn.ModuleList(blocks)
         self.window_size = window
-        self.has_bias = any(block.attn.rel_bias is not None for block in blocks)
+        self.has_table = any(block.attn.has_table() for block in blocks)
         self.is_cosine = any(block.attn.cosine is not None for block in blocks)
         self.grad_checkpointing = False
         self.register_load_state_dict_pre_hook(fit_window)
@@ -64,7 +62,7 @@ class Stage(nn.Module):
     def forward(self, x: Tensor, extents: Tensor | None = None) -> Tensor:
         """In a batch of mixed sizes, padding comes and goes as zeros, and `extents` are each image's own result."""
         x = self.downsample(x)
-        layouts = window_layouts(x, list(self.window_size), self.has_bias, self.is_cosine, extents)
+        layouts = window_layouts(x, list(self.window_size), self.has_table, self.is_cosine, extents)
         for i, block in enumerate(self.blocks):
             if self.grad_checkpointing and not torch.jit.is_scripting():
                 x = checkpoint(block, x, layouts[i % 2])

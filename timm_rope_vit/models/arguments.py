@@ -27,6 +27,7 @@ class Arguments:
     embed_dim: int = 768
     final_norm: bool = True
 
+    coords: str | None = None  # "index" or "rescaled": the rule of all encodings at other sizes; None is each one's own
     rope: str = "none"  # "axial", "mixed" or a registered name
     rope_theta: float = 100.0
     rope_axes: str = "xy"  # the first axis takes the first half of the channel pairs
@@ -60,6 +61,12 @@ class Arguments:
 
     def __post_init__(self) -> None:
         check_ranges(vars(self))
+        if self.coords is not None:
+            check_choice("coords", self.coords, ("index", "rescaled"))
+            if self.rope_coords != "centered":  # which is a way of rescaling
+                self.rope_coords = self.coords
+            elif self.coords == "index":
+                raise ValueError('rope_coords="centered" spreads over any image, so it cannot follow coords="index".')
 
     @property
     def dd(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -13,16 +14,14 @@ from .._timm_private import update_model_args, update_model_input_size
 from ..layers.attention import Attention, head_width
 from ..layers.block import Block
 from ..layers.checks import check_choice
-from ..layers.encodings import EncodingSpec, build_encoding
+from ..layers.encoding import foreign_modules
 from ..layers.patch_embed import PatchEmbed, checked_sizes, patch_counts
+from ..layers.registry import EncodingSpec, build_encoding
 from ..ops.grid import zero_outside
 from ..ops.resample import resample_embedding
 from ..own_format import fit_embedding, size_buffer
 from .arguments import Arguments, Size, VitArguments
 from .limits import check_learned_grid
-
-for _function in (checked_sizes, patch_counts, resample_embedding, zero_outside):
-    torch.fx.wrap(_function)
 
 _NORMS = {"layernorm": LayerNorm, "rmsnorm": RmsNorm}
 
@@ -47,7 +46,7 @@ class Backbone(nn.Module):
             check_learned_grid(patch_embed.grid_size)
         shape = (1, patch_embed.num_patches, args.embed_dim)
         self.pos_embed = nn.Parameter(torch.empty(shape, **args.dd)) if args.abs_pos else None
-        self.pos_embed_antialias = args.pos_embed_antialias
+        self.pos_embed_antialias, self.keeps_scale = args.pos_embed_antialias, args.coords == "index"
         # Saved because the embedding's length does not show its height and width.
         self.register_buffer("pos_embed_grid", None)
         self.register_load_state_dict_pre_hook(fit_embedding)
@@ -66,7 +65,8 @@ class Backbone(nn.Module):
         return [x.shape[1 + axis] for axis in range(self.patch_embed.num_axes)]
 
     def _embedding(self, stored: Tensor, grid: list[int], extents: Tensor | None) -> Tensor:
-        return resample_embedding(stored, list(self.patch_embed.grid_size), grid, self.pos_embed_antialias, extents)
+        own = list(self.patch_embed.grid_size)
+        return resample_embedding(stored, own, grid, self.pos_embed_antialias, extents, self.keeps_scale)
 
     def _stride(self) -> int:
         """Pixels per patch, as `feature_info` counts them."""
@@ -74,16 +74,17 @@ class Backbone(nn.Module):
 
     def init_weights(self, needs_reset: bool = True) -> None:
         """Initialise every parameter and buffer, as after `to_empty`. Modules that are new need no reset."""
-        for module in self.modules():
-            if isinstance(module, nn.Linear):
+        blocks = [module for module in self.modules() if isinstance(module, Block)]
+        foreign = dict.fromkeys(part for block in blocks for part in foreign_modules(block))
+        for module in (*(module for module in self.modules() if module not in foreign), *foreign):
+            if isinstance(module, nn.Linear) and module not in foreign:
                 trunc_normal_(module.weight, std=0.02)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
             elif needs_reset and callable(reset := getattr(module, "reset_parameters", None)):
                 reset()
-        for block in self.modules():
-            if isinstance(block, Block):
-                block.start_as_identity()
+        for block in blocks:
+            block.start_as_identity()
         for embedding in self.parameters(recurse=False):  # the absolute one, and prefix tokens
             trunc_normal_(embedding, std=0.02)
         self._record_sizes()
@@ -104,7 +105,8 @@ class Backbone(nn.Module):
         self.patch_embed.set_input_size(img_size, patch_size)
         grid = self.patch_embed.grid_size
         if self.pos_embed is not None and grid != before:
-            resampled = resample_embedding(self.pos_embed.detach(), list(before), list(grid), self.pos_embed_antialias)
+            options = self.pos_embed_antialias, None, self.keeps_scale
+            resampled = resample_embedding(self.pos_embed.detach(), list(before), list(grid), *options)
             self.pos_embed = nn.Parameter(resampled.contiguous(), self.pos_embed.requires_grad)
             self._record_sizes()
         for info in self.feature_info:
@@ -143,11 +145,9 @@ def build_block(
 ) -> Block:
     """A block with encodings of its own, whose training grid is `grid`."""
     norm, dd = norm_layer(args), args.dd
-    rope_options = (args.rope_theta, args.rope_axes, args.rope_coords)
-    bias_options = (args.rel_bias_dim, args.rel_bias_mode, pretrained_grid)
-    spec = EncodingSpec(
-        heads, head_width(dim, heads), grid, num_prefix, *rope_options, args.device, args.dtype, *bias_options
-    )
+    options = {field.name: getattr(args, field.name) for field in fields(EncodingSpec) if hasattr(args, field.name)}
+    options |= {"num_heads": heads, "head_dim": head_width(dim, heads), "num_prefix_tokens": num_prefix}
+    spec = EncodingSpec(grid=grid, pretrained_grid=pretrained_grid, **options)
     attn = Attention(
         dim,
         heads,

@@ -13,14 +13,14 @@ from torch import nn
 
 from .._timm_private import update_model_args
 from ..downloads import explained_downloads
+from ..formats.conventions import Request
 from ..formats.format import State
+from ..formats.loading import filter_checkpoint, filter_features
+from ..formats.notes import record_base_model
 from ..layers.checks import as_size, axes_of
 from .backbone import Backbone, adopt_input_size
-from .conventions import Request
 from .features import STRIDES, Features, Pyramid
 from .limits import check_ranges
-from .loading import filter_checkpoint, filter_features
-from .notes import record_base_model
 from .published import tag_arguments
 from .swin import SwinTransformer
 from .text_values import TEXT_IS_READ, read_text_values

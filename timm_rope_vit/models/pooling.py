@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
+from ..ops.modes import leaf
 
+
+@leaf
 def fill_with_mean(x: Tensor, patch_valid: Tensor | None, num_prefix: int, pools_prefix: bool) -> Tensor:
     """Give padding, in (batch, ..., dim), the mean of the real tokens. That changes neither a mean nor a maximum."""
     if patch_valid is None:
@@ -17,6 +20,7 @@ def fill_with_mean(x: Tensor, patch_valid: Tensor | None, num_prefix: int, pools
     return torch.where(real, tokens, mean.to(x.dtype)).reshape(x.shape)
 
 
+@leaf
 def pooling_mask(x: Tensor, patch_valid: Tensor | None, num_prefix: int) -> Tensor | None:
     """The keys of (batch, tokens, dim) that attention pooling may see."""
     if patch_valid is None:

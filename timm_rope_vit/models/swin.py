@@ -12,12 +12,10 @@ from ..layers.checks import as_size, as_window
 from ..layers.patch_embed import PatchEmbed
 from ..layers.stage import PatchMerging, Stage, merged_extents
 from ..ops.grid import inside, zero_outside
+from ..ops.modes import leaf
 from .arguments import Size, SwinArguments, WindowSize
 from .backbone import Backbone, build_block, norm_layer
 from .pooling import fill_with_mean
-
-for _function in (fill_with_mean, merged_extents, zero_outside):
-    torch.fx.wrap(_function)
 
 
 class SwinTransformer(Backbone, arguments=SwinArguments):
@@ -187,7 +185,7 @@ def windows_per_stage(window_size: Any, stages: int, axes: int = 2) -> list[tupl
     return [as_window(window, axes) for window in window_size]
 
 
-@torch.fx.wrap
+@leaf
 def _checked(x: Tensor) -> Tensor:
     if not torch.jit.is_scripting():
         if isinstance(x, dict):
@@ -195,6 +193,6 @@ def _checked(x: Tensor) -> Tensor:
     return x
 
 
-@torch.fx.wrap
+@leaf
 def _real_places(x: Tensor, extents: Tensor | None) -> Tensor | None:
     return None if extents is None else inside(list(x.shape[1:-1]), extents)

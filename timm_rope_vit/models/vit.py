@@ -9,36 +9,28 @@ from timm.models.vision_transformer import global_pool_nlc
 from torch import Tensor, nn
 
 from .._timm_private import checkpoint, feature_take_indices, update_model_args
+from ..layers.attention import Attention
 from ..layers.checks import as_window, check_choice
 from ..layers.patch_embed import PatchEmbed
 from ..ops.grid import inside, zero_outside
-from ..ops.layout import (
-    Layout,
-    grid_layout,
-    listed_layout,
-    onto_grid,
-    real_patches,
-    take_patches,
-    within_reach,
-    zero_padding,
-)
+from ..ops.layout import Layout, grid_layout, listed_layout, onto_grid, real_patches, take_patches, zero_padding
+from ..ops.modes import leaf
+from ..ops.offsets import with_offsets
+from ..ops.tiles import in_overlapping_windows
 from ..ops.windows import in_padded_windows
 from .arguments import Size, VitArguments
 from .backbone import Backbone, build_block, norm_layer
 from .naflex import read_naflex
 from .pooling import fill_with_mean, pooling_mask
 
-for _function in (grid_layout, in_padded_windows, patch_dropout_forward, take_patches, within_reach):
-    torch.fx.wrap(_function)
-for _masking in (fill_with_mean, pooling_mask, real_patches, zero_outside, zero_padding):
-    torch.fx.wrap(_masking)
+_drop_patches = leaf(patch_dropout_forward)
 
 
 class PatchDropout(PatchDropoutWithIndices):
     """timm's, in a form that FX can trace."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return patch_dropout_forward(x, self.prob, 0, self.ordered, self.training)
+        return _drop_patches(x, self.prob, 0, self.ordered, self.training)
 
 
 class VisionTransformer(Backbone, arguments=VitArguments):
@@ -56,7 +48,6 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         super().__init__(args, PatchEmbed(args.img_size, args.patch_size, args.in_chans, dim, **stem_options))
         self.num_features = args.neck_chans or dim
         self.has_class_token = args.class_token
-        self.has_bias = args.rel_bias != "none"
         self.num_reg_tokens = args.reg_tokens
         self.num_prefix_tokens = int(args.class_token) + args.reg_tokens
         self.pool_include_prefix = args.pool_include_prefix
@@ -77,6 +68,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
             build_block(args, dim, args.num_heads, self._grid_of(i), rate, self.num_prefix_tokens)
             for i, rate in enumerate(drop_paths)
         )
+        self.has_table = any(module.has_table() for module in self.modules() if isinstance(module, Attention))
         stride = self._stride()
         self.feature_info = [{"module": f"blocks.{i}", "num_chs": dim, "reduction": stride} for i in range(args.depth)]
 
@@ -102,7 +94,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
     def forward(self, x: Tensor, attn_mask: Tensor | None = None, image_sizes: Tensor | None = None) -> Tensor:
         if image_sizes is None and isinstance(x, Tensor):
             return self.forward_head(self.forward_features(x, attn_mask=attn_mask))
-        x, layout, _ = self._encode(x, image_sizes, None, attn_mask, True, [], len(self.blocks))
+        x, layout, _ = self._encode(x, image_sizes, attn_mask)
         patch_valid = real_patches(layout) if self.neck is None else _real_places(layout)
         return self.forward_head(self._finish(x, layout), patch_valid=patch_valid)
 
@@ -118,20 +110,20 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         `keep_indices` and `attn_mask` are those of `Attention`, and the first replaces patch dropout.
         `image_sizes`, (batch, axes), are the sizes in pixels of images that were padded at the end of each axis.
         """
-        x, layout, _ = self._encode(x, image_sizes, keep_indices, attn_mask, True, [], len(self.blocks))
+        x, layout, _ = self._encode(x, image_sizes, attn_mask, keep_indices)
         return self._finish(x, layout)
 
     def _encode(
         self,
         x: Tensor,
         image_sizes: Tensor | None,
-        keep: Tensor | None,
         mask: Tensor | None,
-        may_drop: bool,
-        take: list[int],
-        depth: int,
+        keep: Tensor | None = None,
+        may_drop: bool = True,
+        take: list[int] | None = None,
+        stop_early: bool = False,
     ) -> tuple[Tensor, Layout, list[Tensor]]:
-        """Images -> the output of the first `depth` blocks, its layout, and the output of each block in `take`."""
+        """Images -> the last block's output, its layout, and the output of each block in `take`."""
         x, layout = self._embed(x, image_sizes, keep, mask, may_drop)
         if self.reg_token is not None:
             x = torch.cat((self.reg_token.expand(x.shape[0], -1, -1), x), dim=1)
@@ -139,15 +131,17 @@ class VisionTransformer(Backbone, arguments=VitArguments):
             x = torch.cat((self.cls_token.expand(x.shape[0], -1, -1), x), dim=1)
         x = self.norm_pre(self.pos_drop(x.contiguous()))
         windowed = self._in_windows(layout, x)
+        layout = with_offsets(layout) if self.has_table and not all(self.is_windowed) else layout
+        windowed = with_offsets(windowed) if self.has_table and any(self.is_windowed) else windowed
         taken: list[Tensor] = []
         for i, block in enumerate(self.blocks):
-            if i < depth:
+            if take is None or not stop_early or i <= max(take):
                 own = windowed if self.is_windowed[i] else layout
                 if self.grad_checkpointing and not torch.jit.is_scripting():
                     x = checkpoint(block, x, own)
                 else:
                     x = block(x, own)
-                if i in take:
+                if take is not None and i in take:
                     taken.append(x)
         return x, layout, taken
 
@@ -163,16 +157,16 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         x, extents = self._patches(x, image_sizes)
         grid, x = self._grid(x), x.flatten(1, self.patch_embed.num_axes)
         keep = self._kept(x, keep, may_drop)
-        layout = grid_layout(x, grid, self.num_prefix_tokens, mask, keep, self.has_bias, extents)
+        layout = grid_layout(x, grid, self.num_prefix_tokens, mask, keep, extents)
         return take_patches(x, layout), layout
 
     def _embed_listed(
         self, batch: dict[str, Any], keep: Tensor | None, mask: Tensor | None, may_drop: bool
     ) -> tuple[Tensor, Layout]:
-        column, coords, real = read_naflex(batch, self.patch_embed.patch_size, self.patch_embed.proj.in_channels)
+        column, coords, real = read_naflex(batch, self.patch_embed.patch_size, self.in_chans)
         x = self.patch_embed(column).flatten(1, -2)
         keep = self._kept(x, keep, may_drop)
-        layout = listed_layout(x, coords, real, self.num_prefix_tokens, mask, keep, self.has_bias)
+        layout = listed_layout(x, coords, real, self.num_prefix_tokens, mask, keep)
         x = x if keep is None else x.take_along_dim(keep.long()[:, :, None], dim=1)
         if self.pos_embed is not None:
             x = x + take_patches(self._embedding(self.pos_embed, layout.grid, layout.extents), layout)
@@ -188,8 +182,8 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         if self.window_size is None:
             return layout
         if self.pads_windows:
-            return in_padded_windows(layout, list(self.window_size), self.has_bias, x)
-        return within_reach(layout, list(self.window_size), x)
+            return in_padded_windows(layout, list(self.window_size), x)
+        return in_overlapping_windows(layout, list(self.window_size), x)
 
     def _finish(self, x: Tensor, layout: Layout) -> Tensor:
         if self.neck is None:
@@ -233,9 +227,9 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         """The outputs of chosen blocks, as in timm. `"NCHW"` maps need every patch, so they skip patch dropout."""
         if output_fmt not in ("NCHW", "NLC"):
             raise ValueError(f"output_fmt must be NCHW or NLC, not {output_fmt}.")
-        take, last = feature_take_indices(len(self.blocks), indices)
-        depth = last + 1 if stop_early else len(self.blocks)
-        x, layout, taken = self._encode(x, image_sizes, None, attn_mask, output_fmt == "NLC", take, depth)
+        take, _ = feature_take_indices(len(self.blocks), indices)
+        may_drop = output_fmt == "NLC"
+        x, layout, taken = self._encode(x, image_sizes, attn_mask, may_drop=may_drop, take=take, stop_early=stop_early)
         if norm:
             taken = [self.norm(y) for y in taken]
         taken = [zero_padding(y, layout) for y in taken]
@@ -341,18 +335,18 @@ def _neck(dim: int, channels: int, **dd: Any) -> nn.Module:
     )
 
 
-@torch.fx.wrap
+@leaf
 def _as_map(patches: Tensor, layout: Layout) -> Tensor:
     return onto_grid(patches, layout).transpose(1, 2).unflatten(2, layout.grid)
 
 
-@torch.fx.wrap
+@leaf
 def _real_places(layout: Layout) -> Tensor | None:
     extents = layout.extents
     return None if extents is None else inside(layout.grid, extents)
 
 
-@torch.fx.wrap
+@leaf
 def _refused_by_a_neck(keep: Tensor | None) -> Tensor | None:
     if keep is not None:
         raise ValueError("A neck needs every patch. Leave out keep_indices and patch_drop_rate.")

@@ -5,33 +5,66 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .layout import Layout, Windows
-from .modes import current_mode, is_dynamic
+from .layout import Layout, Windows, overlapping_keys
+from .modes import current_mode, is_dynamic, leaf
 
 
+@leaf
 def into_windows(x: Tensor, layout: Layout) -> Tensor:
-    """(batch, ..., dim) -> (batch * windows, slots, dim), if the layout has windows."""
+    """(batch, ..., dim) -> (batch * windows, slots, dim), where each window is a sequence of its own."""
     windows = layout.windows
-    if windows is None:
+    if windows is None or windows.keys is not None:
         return x
-    (count, slots), dim = windows.token_of_slot.shape, x.shape[-1]
-    tokens = x.reshape(layout.images, windows.slot_of_token.shape[0], dim)
-    if _is_whole_map(windows):
-        return tokens
-    y = _move(tokens, windows.token_of_slot.flatten(), windows.empty, windows.slot_of_token, windows.left_out)
-    return y.reshape(layout.images * count, slots, dim)
+    count, slots = windows.token_of_slot.shape
+    return _to_slots(x, windows, x.shape[-1], windows.empty).reshape(windows.images * count, slots, x.shape[-1])
 
 
+@leaf
 def out_of_windows(y: Tensor, layout: Layout, x: Tensor) -> Tensor:
     """The inverse of `into_windows(x, layout)`."""
     windows = layout.windows
-    if windows is None:
+    if windows is None or windows.keys is not None:
         return y
+    return _to_tokens(y, windows, x.shape[-1]).reshape(x.shape)
+
+
+def into_tiles(x: Tensor, layout: Layout) -> Tensor:
+    """The patches of (images, tokens, heads, dim) as the queries of tiles, (images, tiles, heads, slots, dim)."""
+    windows, keys = layout.windows, overlapping_keys(layout)
+    assert windows is not None and keys is not None
+    (images, _, heads, dim), (tiles, slots) = x.shape, keys.query_coords.shape[1:3]
+    y = _to_slots(x[:, layout.num_prefix :], windows, heads * dim, None)  # nothing reads an empty slot's output
+    return y.reshape(images, slots, tiles, heads, dim).permute(0, 2, 3, 1, 4)
+
+
+def out_of_tiles(y: Tensor, layout: Layout) -> Tensor:
+    """The inverse of `into_tiles`: (images, patches, heads, dim)."""
+    windows = layout.windows
+    assert windows is not None
+    images, _, heads, _, dim = y.shape
+    patches = layout.coords.shape[1] - layout.num_prefix
+    return _to_tokens(y.permute(0, 3, 1, 2, 4), windows, heads * dim).reshape(images, patches, heads, dim)
+
+
+def gather_keys(x: Tensor, token_of_slot: Tensor) -> Tensor:
+    """As `into_tiles`, where many tiles take a token. An embedding's backward pass sums in float32, in one order."""
+    rows = x.reshape(x.shape[0] * x.shape[1], x.shape[2] * x.shape[3])
+    return torch.nn.functional.embedding(token_of_slot, rows).unflatten(3, x.shape[2:]).permute(0, 2, 3, 1, 4)
+
+
+def _to_slots(x: Tensor, windows: Windows, dim: int, zeroed: Tensor | None) -> Tensor:
+    tokens = x.reshape(windows.images, windows.slot_of_token.shape[0], dim)
     if _is_whole_map(windows):
-        return y.reshape(x.shape)
+        return tokens
+    return _move(tokens, windows.token_of_slot.flatten(), zeroed, windows.slot_of_token, windows.left_out)
+
+
+def _to_tokens(y: Tensor, windows: Windows, dim: int) -> Tensor:
     token_of_slot = windows.token_of_slot.flatten()
-    slots = y.reshape(layout.images, token_of_slot.shape[0], x.shape[-1])
-    return _move(slots, windows.slot_of_token, windows.left_out, token_of_slot, windows.empty).reshape(x.shape)
+    slots = y.reshape(windows.images, token_of_slot.shape[0], dim)
+    if _is_whole_map(windows):
+        return slots
+    return _move(slots, windows.slot_of_token, windows.left_out, token_of_slot, windows.empty)
 
 
 def _is_whole_map(windows: Windows) -> bool:

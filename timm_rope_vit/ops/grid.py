@@ -6,6 +6,8 @@ In a batch of mixed sizes the grid holds them all, and `extents`, (batch, axes),
 import torch
 from torch import Tensor
 
+from .modes import leaf
+
 
 def volume(grid: list[int]) -> int:
     count = 1
@@ -48,12 +50,16 @@ def grid_offsets(grid: list[int], device: torch.device) -> Tensor:
 def own_side(grid: list[int], extents: Tensor | None, axis: int, device: torch.device) -> Tensor:
     """Each image's side along an axis, (batch or 1, 1, 1)."""
     if extents is None:
-        return torch.ones([1, 1, 1], dtype=torch.long, device=device) * grid[axis]  # a trace would freeze a fill value
+        if torch.jit.is_tracing():  # which would freeze a fill value
+            return torch.ones([1, 1, 1], dtype=torch.long, device=device) * grid[axis]
+        return torch.full([1, 1, 1], grid[axis], dtype=torch.long, device=device)
     return extents[:, axis, None, None]
 
 
 def own_sides(grid: list[int], extents: Tensor | None, device: torch.device) -> Tensor:
     """(batch or 1, 1, axes)."""
+    if extents is not None:
+        return extents[:, None]
     return torch.cat([own_side(grid, extents, axis, device) for axis in range(len(grid))], dim=2)
 
 
@@ -66,6 +72,7 @@ def inside(grid: list[int], extents: Tensor) -> Tensor:
     return within
 
 
+@leaf
 def zero_outside(x: Tensor, extents: Tensor | None, channel_dim: int) -> Tensor:
     """A batch of maps, with zeros outside each image, whatever was there."""
     if extents is None:

@@ -63,6 +63,27 @@ def xformers(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float,
 KERNELS = {kernel.__name__: kernel for kernel in (reference, float32, sdpa, copied_sdpa, xformers)}
 
 
+def run(kernel: str, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float) -> Tensor:
+    if torch.jit.is_scripting():
+        return sdpa(q, k, v, bias, scale, dropout)
+    return KERNELS[kernel](q, k, v, bias, scale, dropout)
+
+
+def as_heads(x: Tensor) -> Tensor:
+    """(sequences, groups, heads, tokens, head_dim) as a kernel takes it. As heads, all images' groups share a bias."""
+    return x.flatten(1, 2).transpose(1, 2)
+
+
+def as_groups(y: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `as_heads(like)`."""
+    return y.transpose(1, 2).unflatten(1, like.shape[1:3])
+
+
+def bias_of_heads(bias: Tensor | None, q: Tensor) -> Tensor | None:
+    """The bias that goes with `as_heads(q)`."""
+    return None if bias is None else bias.expand(-1, q.shape[1], q.shape[2], -1, -1).flatten(1, 2)
+
+
 class SecondOrder(torch.autograd.Function):
     """The identity on a fused kernel's output, which makes it twice differentiable.
 

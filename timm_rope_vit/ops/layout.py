@@ -1,4 +1,4 @@
-"""Position as data: where the tokens are, and who may see whom."""
+"""Position as data: where the tokens are, and who sees whom."""
 
 from typing import NamedTuple
 
@@ -8,61 +8,64 @@ from torch import Tensor
 
 from .grid import grid_coords, ravel, unravel, volume
 from .masks import additive, as_logits, without_blind_rows
-from .modes import is_dynamic, is_readable
-from .paths import MAX_DENSE_TOKENS
-from .reach import reach_mask
+from .modes import is_dynamic, is_readable, leaf
+
+
+class Keys(NamedTuple):
+    """What each tile of queries sees in overlapping windows: the prefix tokens, and the window around it."""
+
+    window: list[int]
+    token_of_slot: Tensor  # (images, slots, tiles) into the flattened (images, tokens)
+    mask: Tensor | None  # (images or 1, tiles, 1, 1, slots), if some slots hold no token
+    coords: Tensor  # (images or 1, tiles, slots without the prefix, axes)
+    query_coords: Tensor  # (1, tiles, queries, axes)
 
 
 class Windows(NamedTuple):
-    """A gather from an image's tokens into the slots of its windows, and the gather back."""
+    """A gather of tokens into the slots of their windows, the gather back, and one for the keys if those differ."""
 
-    token_of_slot: Tensor  # (windows, slots)
-    slot_of_token: Tensor  # (tokens,) into the flattened (windows, slots)
-    empty: Tensor | None = None  # (windows * slots, 1), true where a slot holds zeros, not a token
-    left_out: Tensor | None = None  # (tokens, 1), true where a token has no slot, and comes back as zeros
+    token_of_slot: Tensor  # (windows, slots); with `keys`, (slots, tiles)
+    slot_of_token: Tensor  # (tokens,) into the flattened `token_of_slot`
+    empty: Tensor | None  # (all slots, 1), true where a slot holds zeros, not a token
+    left_out: Tensor | None  # (tokens, 1), true where a token has no slot, and comes back as zeros
+    images: int  # how many share the gather; where they differ, the batch is planned as one image
+    keys: Keys | None = None
 
 
 class Layout(NamedTuple):
     """Built once per forward pass, or per stage of a Swin, and handed to every block.
 
-    A sequence is what attends together: an image's prefix tokens and patches, or one window.
+    A sequence is an image's prefix tokens and patches. Where windows do not overlap, it is one window.
     """
 
+    # Where each token is.
     grid: list[int]  # what the encodings are asked about: the patches, or a full window; empty for free coordinates
     coords: Tensor  # (sequences or 1, tokens, axes); on a grid they are integers, which FSDP does not cast
     is_whole: bool  # whether the patches are the whole grid, in row-major order
     num_prefix: int  # class, register and time tokens, which come first, and lie at the origin
-    reach: list[int]  # the size of overlapping windows, where `mask` does not hold them; else empty
-    offsets: Tensor | None = None  # the `offset_index`, where it is small enough to keep for all blocks
-    mask: Tensor | None = None  # 4-D and added to the logits, for one image if it has windows; no row is empty
-    blind: Tensor | None = None  # (sequences or 1, heads or 1, queries or 1, 1): these queries attend to nothing
-    extents: Tensor | None = None  # (sequences, axes), each image's own grid, if they differ
-    real: Tensor | None = None  # (sequences, tokens), false on padding; `mask`, if there is one, holds this too
+    extents: Tensor | None  # (sequences, axes), each image's own grid, if they differ
+    real: Tensor | None  # (sequences, tokens), false on padding
+    # Who sees whom.
+    mask: Tensor | None  # 4-D and added to a sequence's logits, for one image if it is cut up; no row is empty
+    blind: Tensor | None = None  # (sequences or 1, heads or 1, queries or 1, 1): the user's mask leaves these no key
     windows: Windows | None = None
-    images: int = 1  # how many share `windows` and `mask`; a batch of mixed sizes is planned as one image
+    offsets: Tensor | None = None  # each pair's entry in a table, where that is small enough to keep for all blocks
 
 
+@leaf
 def grid_layout(
-    x: Tensor,
-    grid: list[int],
-    num_prefix: int,
-    mask: Tensor | None,
-    keep: Tensor | None,
-    has_bias: bool = False,
-    extents: Tensor | None = None,
+    x: Tensor, grid: list[int], num_prefix: int, mask: Tensor | None, keep: Tensor | None, extents: Tensor | None = None
 ) -> Layout:
     """The layout of a whole grid, or of the patches that `keep` picks. `x` gives the batch and the dtype."""
     if len(grid) == 0 or (not is_dynamic(grid) and min(grid) < 1):
         raise ValueError(f"grid must be positive sides, such as (height, width), not {grid}.")
     coords = grid_coords(grid, x.device)[None] if keep is None else unravel(_checked(keep, x, volume(grid)), grid)
     real = None if extents is None else (coords < extents[:, None]).all(dim=2)
-    if keep is not None and real is not None and mask is None:
-        mask = x.new_zeros([1])  # only padding may be kept, and a mask finds the queries left without a key
-    return _layout(x, list(grid), coords, keep is None, num_prefix, mask, has_bias, extents, real)
+    return _layout(x, list(grid), coords, keep is None, num_prefix, mask, extents, real)
 
 
 def listed_layout(
-    x: Tensor, coords: Tensor, real: Tensor, num_prefix: int, mask: Tensor | None, keep: Tensor | None, has_bias: bool
+    x: Tensor, coords: Tensor, real: Tensor, num_prefix: int, mask: Tensor | None, keep: Tensor | None
 ) -> Layout:
     """The layout of patches that are listed with their places, as in a NaFlex batch, or of those that `keep` picks."""
     coords = coords * real[:, :, None]
@@ -71,8 +74,7 @@ def listed_layout(
     if keep is not None:
         keep = _checked(keep, x, coords.shape[1])
         coords, real = coords.take_along_dim(keep[:, :, None], dim=1), real.gather(1, keep)
-        mask = x.new_zeros([1]) if mask is None else mask  # as in `grid_layout`
-    return _layout(x, grid, coords, False, num_prefix, mask, has_bias, extents, real)
+    return _layout(x, grid, coords, False, num_prefix, mask, extents, real)
 
 
 def free_layout(x: Tensor, coords: Tensor, num_prefix: int, mask: Tensor | None) -> Layout:
@@ -86,7 +88,7 @@ def free_layout(x: Tensor, coords: Tensor, num_prefix: int, mask: Tensor | None)
     # Without prefix tokens only differences count, and far from the origin angles would lose their precision.
     if num_prefix == 0 and coords.shape[1] > 0:
         coords = coords - _place_of_a_key(x, coords, mask)[:, None]
-    return _layout(x, torch.jit.annotate(list[int], []), coords, False, num_prefix, mask, False, None, None)
+    return _layout(x, torch.jit.annotate(list[int], []), coords, False, num_prefix, mask, None, None)
 
 
 def _place_of_a_key(x: Tensor, coords: Tensor, mask: Tensor | None) -> Tensor:
@@ -104,52 +106,54 @@ def _layout(
     coords: Tensor,
     is_whole: bool,
     num_prefix: int,
-    mask: Tensor | None,
-    has_bias: bool,
+    user_mask: Tensor | None,
     extents: Tensor | None,
     real: Tensor | None,
 ) -> Layout:
-    offsets = shared_offsets(coords, grid, num_prefix) if has_bias else None
     if num_prefix > 0:
         coords = F.pad(coords, (0, 0, num_prefix, 0))
         real = None if real is None else torch.cat((real.new_ones([real.shape[0], num_prefix]), real), dim=1)
-    blind: Tensor | None = None
-    if mask is not None:
-        mask = as_logits(mask, x, coords.shape[1])
-        mask, blind = without_blind_rows(mask if real is None else mask + additive(real[:, None, None], x))
-    return Layout(grid, coords, is_whole, num_prefix, [], offsets, mask, blind, extents, real)
+    padding = None if real is None else additive(real[:, None, None], x)
+    if user_mask is None:  # a query with no key left is padding itself, so its output does not count
+        mask = None if padding is None else without_blind_rows(padding)[0]
+        return Layout(grid, coords, is_whole, num_prefix, extents, real, mask)
+    added = as_logits(user_mask, x, coords.shape[1])
+    added, blind = without_blind_rows(added if padding is None else added + padding)
+    return Layout(grid, coords, is_whole, num_prefix, extents, real, added, blind)
 
 
-def within_reach(layout: Layout, window: list[int], x: Tensor) -> Layout:
-    """The same tokens, in the overlapping windows of `reach.py`."""
-    grid, coords, is_whole, num_prefix, _, offsets, mask, blind, extents, real, _, _ = layout
-    if not is_dynamic(grid) and all([side <= window[axis] for axis, side in enumerate(grid)]):  # noqa: C419
-        return layout
-    if mask is None and real is not None and not is_whole:  # a window may hold none of the listed patches
-        mask = additive(real[:, None, None], x)
-    if mask is None:
-        return Layout(grid, coords, is_whole, num_prefix, window, offsets, None, None, extents, real)
-    reach = reach_mask(patch_coords(layout), grid, extents, window, num_prefix)
-    mask, newly_blind = without_blind_rows(mask + reach.to(mask.dtype))
-    blind = newly_blind if blind is None else blind | newly_blind
-    return Layout(grid, coords, is_whole, num_prefix, [], offsets, mask, blind, extents, real)
+def regrouped(
+    layout: Layout, mask: Tensor | None, blind: Tensor | None, windows: Windows | None, offsets: Tensor | None
+) -> Layout:
+    """The same tokens in the same places. TorchScript has no `_replace`."""
+    grid, coords, extents, real = layout.grid, layout.coords, layout.extents, layout.real
+    return Layout(grid, coords, layout.is_whole, layout.num_prefix, extents, real, mask, blind, windows, offsets)
 
 
+def overlapping_keys(layout: Layout) -> Keys | None:
+    windows = layout.windows
+    return None if windows is None else windows.keys
+
+
+@leaf
 def patch_coords(layout: Layout) -> Tensor:
-    return layout.coords[:, layout.num_prefix :]
+    return layout.coords[:, layout.num_prefix :] if layout.num_prefix > 0 else layout.coords
 
 
+@leaf
 def real_patches(layout: Layout) -> Tensor | None:
     real = layout.real
     return None if real is None else real[:, layout.num_prefix :]
 
 
+@leaf
 def zero_padding(tokens: Tensor, layout: Layout) -> Tensor:
     """(sequences, tokens, dim), with zeros for the tokens that are not real."""
     real = layout.real
     return tokens if real is None else torch.where(real[:, :, None], tokens, 0)
 
 
+@leaf
 def take_patches(values: Tensor, layout: Layout) -> Tensor:
     """From one value per place on the grid, (sequences or 1, places, ...), those of the layout's patches."""
     if layout.is_whole:
@@ -167,25 +171,6 @@ def onto_grid(values: Tensor, layout: Layout) -> Tensor:
     index = index if real is None else torch.where(real, index, places)  # padding goes past the end
     zeros = values.new_zeros([values.shape[0], places + 1, values.shape[2]])
     return zeros.scatter(1, index[:, :, None].expand_as(values), values)[:, :-1]
-
-
-def offset_index(queries: Tensor, keys: Tensor, grid: list[int], num_prefix: int) -> Tensor:
-    """Each pair's entry in a table, (sequences or 1, queries, keys), from the patches' coordinates.
-
-    Entries 0 to 2 are for a prefix token as query, as key and as both. The offsets, query minus key, follow.
-    """
-    offsets = [2 * side - 1 for side in grid]
-    index = (ravel(queries, offsets) + (3 + volume(offsets) // 2))[:, :, None] - ravel(keys, offsets)[:, None, :]
-    if num_prefix == 0:
-        return index
-    index = F.pad(index, (num_prefix, 0), value=1.0)
-    prefix_row = 2 * (torch.arange(index.shape[2], device=index.device) < num_prefix).long()
-    return torch.cat((prefix_row.expand(index.shape[0], num_prefix, -1), index), dim=1)
-
-
-def shared_offsets(coords: Tensor, grid: list[int], num_prefix: int, limit: int = MAX_DENSE_TOKENS) -> Tensor | None:
-    tokens = num_prefix + coords.shape[1]
-    return None if is_dynamic([tokens]) or tokens > limit else offset_index(coords, coords, grid, num_prefix)
 
 
 def _checked(keep: Tensor, x: Tensor, patches: int) -> Tensor:

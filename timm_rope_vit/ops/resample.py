@@ -3,37 +3,48 @@
 Each resampling is one small matrix product per axis. Unlike `F.interpolate` with antialiasing, these export to
 ONNX at dynamic sizes, have a deterministic backward pass, and can differ for each image of a batch: with
 `extents`, each image's result fills its own part of `grid`. At the stored grid the matrices are the identity.
+With `keeps_scale`, the rule `coords="index"`, a place or an offset keeps its meaning, and nothing is squeezed.
 """
 
 import torch
 from torch import Tensor
 
 from .grid import own_side
-from .modes import is_dynamic, without_autocast
+from .modes import as_index, is_dynamic, leaf, without_autocast
 
 
+@leaf
 def resample_embedding(
-    embedding: Tensor, stored: list[int], grid: list[int], antialias: bool = True, extents: Tensor | None = None
+    embedding: Tensor,
+    stored: list[int],
+    grid: list[int],
+    antialias: bool = True,
+    extents: Tensor | None = None,
+    keeps_scale: bool = False,
 ) -> Tensor:
     """Resize a (1, places, channels) embedding as bicubic `F.interpolate` does, to (batch or 1, places, channels)."""
     if extents is None and not is_dynamic(grid) and list(grid) == list(stored):
         return embedding
-    weights = [
-        _bicubic_weights(stored[axis], side, own_side(grid, extents, axis, embedding.device), antialias)
-        for axis, side in enumerate(grid)
-    ]
+    weights: list[Tensor] = []
+    for axis, side in enumerate(grid):
+        own = own_side(grid, extents, axis, embedding.device)
+        covered = own.clamp(min=stored[axis]) if keeps_scale else own  # a shorter side takes the start of it
+        weights.append(_bicubic_weights(stored[axis], side, covered, antialias))
     return _resample(embedding.transpose(1, 2).unflatten(2, stored), weights).flatten(2).transpose(1, 2)
 
 
-def resample_table(table: Tensor, grid: list[int], extents: Tensor | None = None) -> Tensor:
-    """Stretch a (heads, 2 H - 1, 2 W - 1) table to the offsets of `grid`. With `extents`, the batch comes first.
+@leaf
+def resample_table(table: Tensor, grid: list[int], extents: Tensor | None = None, keeps_scale: bool = False) -> Tensor:
+    """Fit a (heads, 2 H - 1, 2 W - 1) table to the offsets of `grid`. With `extents`, the batch comes first.
 
-    An offset keeps its meaning as a fraction of the side: offset d on a side of n reads the stored
+    Stretched, an offset keeps its meaning as a fraction of the side: offset d on a side of n reads the stored
     table at d * stored / n, linearly interpolated and clamped to the table's edge.
     """
     stored = [(offsets + 1) // 2 for offsets in table.shape[1:]]
     if extents is None and not is_dynamic(grid) and list(grid) == list(stored):
         return table
+    if keeps_scale:
+        return _cropped_or_continued(table, grid, 1, extents)
     weights = [
         _offset_weights(stored[axis], side, own_side(grid, extents, axis, table.device))
         for axis, side in enumerate(grid)
@@ -42,7 +53,10 @@ def resample_table(table: Tensor, grid: list[int], extents: Tensor | None = None
     return tables[0] if extents is None else tables
 
 
-def resample_offsets(vectors: Tensor, grid: list[int], axis: int, extents: Tensor | None = None) -> Tensor:
+@leaf
+def resample_offsets(
+    vectors: Tensor, grid: list[int], axis: int, extents: Tensor | None = None, keeps_scale: bool = False
+) -> Tensor:
     """Stretch (2 stored - 1, channels) to the offsets along an axis as SAM does, by linear `F.interpolate`.
 
     With `extents`, the batch comes first.
@@ -50,11 +64,22 @@ def resample_offsets(vectors: Tensor, grid: list[int], axis: int, extents: Tenso
     old, side = vectors.shape[0], grid[axis]
     if extents is None and not is_dynamic([side]) and old == 2 * side - 1:
         return vectors
+    if keeps_scale:
+        return _cropped_or_continued(vectors, [side], 0, extents)
     own = own_side(grid, extents, axis, vectors.device)
     centres = (_column(1 - side, side, vectors.device) + own - 0.5) * old / (2 * own - 1)
     weights = _linear_weights(centres, old, own_side([old], None, 0, vectors.device), 1.0)
     stretched = _resample(vectors.t()[None], [weights]).transpose(1, 2)
     return stretched[0] if extents is None else stretched
+
+
+def _cropped_or_continued(values: Tensor, grid: list[int], first_dim: int, extents: Tensor | None) -> Tensor:
+    """Each offset of `grid` reads its own entry, or the one at the edge."""
+    for axis, side in enumerate(grid):
+        centre = values.shape[first_dim + axis] // 2
+        entries = torch.arange(centre + 1 - side, centre + side, device=values.device)
+        values = values.index_select(first_dim + axis, as_index(entries.clamp(0, 2 * centre)))
+    return values if extents is None else values.expand([extents.shape[0]] + list(values.shape))
 
 
 def resample_map(x: Tensor, size: list[int], steps: list[float], extents: Tensor | None = None) -> Tensor:

@@ -33,7 +33,7 @@ def rotate(qkv: Tensor, angles: Tensor, kernel: str) -> QKV:
     """`rotate_pairs` by a `"complex"` product, two `"real"` ones or a `"triton"` launch."""
     if not torch.is_grad_enabled() or not (qkv.requires_grad or angles.requires_grad):
         (qk, v), turns = qkv.split_with_sizes((2, 1), dim=2), _turns(angles, qkv.dtype, kernel)
-        if kernel == "complex" and _is_viewable(qk, turns.dtype):  # one product, so it needs no operator around it
+        if kernel == "complex" and _is_viewable(qk, turns.dtype):  # one product needs no operator around it
             q, k = (qk.view(turns.dtype) * turns).view(qk.dtype).unbind(2)
         else:
             q, k = _turned([qk], turns, [], kernel)[0].unbind(2)

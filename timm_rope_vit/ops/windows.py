@@ -9,13 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .grid import grid_coords, inside, own_side, ravel, unravel, volume
-from .layout import Layout, Windows, onto_grid, shared_offsets, zero_padding
+from .layout import Layout, Windows, onto_grid, real_patches, regrouped, zero_padding
 from .masks import additive
-from .modes import is_dynamic
+from .modes import as_index, is_dynamic, leaf
+from .offsets import with_offsets
 
 
+@leaf
 def window_layouts(
-    x: Tensor, window: list[int], has_bias: bool = False, leak: bool = False, extents: Tensor | None = None
+    x: Tensor, window: list[int], has_table: bool = False, leak: bool = False, extents: Tensor | None = None
 ) -> list[Layout]:
     """The layouts of a (batch, *sides, dim) map in plain and in shifted windows.
 
@@ -26,7 +28,8 @@ def window_layouts(
     dynamic = is_dynamic(sides)
     span = grid if dynamic else [min(side, grid[axis]) for axis, side in enumerate(sides)]
     coords = grid_coords(span, x.device)[None]
-    offsets = shared_offsets(coords, grid, 0) if has_bias else None
+    one_window = Layout(grid, coords, span == grid, 0, None, None, None)
+    offsets = with_offsets(one_window).offsets if has_table else None
     images, tokens = (x.shape[0], volume(sides)) if extents is None else (1, x.shape[0] * volume(sides))
     left_out = None if extents is None else ~inside(sides, extents).reshape(-1, 1)
 
@@ -37,27 +40,53 @@ def window_layouts(
         if empty is not None:  # padding sees only padding
             region = -empty.long() if region is None else region.masked_fill(empty, -1)
         mask = None if region is None else _region_mask(region, leak and shifted, x)
-        windows = _gathers(token, tokens, empty, left_out)
-        layouts.append(Layout(grid, coords, span == grid, 0, [], offsets, mask, windows=windows, images=images))
+        layouts.append(regrouped(one_window, mask, None, gathers(token, images, tokens, empty, left_out), offsets))
     return [layouts[0], layouts[-1]]
 
 
-def in_padded_windows(layout: Layout, window: list[int], has_bias: bool, x: Tensor) -> Layout:
+@leaf
+def in_padded_windows(layout: Layout, window: list[int], x: Tensor) -> Layout:
     """The tokens `x` in SAM's windows, which are not shifted, and are completed with zeros that are attended to."""
-    real = layout.real
-    if layout.mask is not None or (real is None and not layout.is_whole):
+    if layout.blind is not None or (layout.real is None and not layout.is_whole):
         raise ValueError('window_mode="padded" serves neither attn_mask, keep_indices nor patch dropout.')
-    token, _ = _plan(layout.grid, window, False, None, x.device)
-    images, tokens = (x.shape[0], x.shape[1]) if real is None else (1, x.shape[0] * x.shape[1])
-    if real is not None:  # look up which real token of the whole batch lies at each place, if any
-        numbers = zero_padding(torch.arange(1, tokens + 1, device=x.device).view(x.shape[0], -1, 1), layout)
-        token = F.pad(onto_grid(numbers, layout)[:, :, 0], (1, 0))[:, token + 1].flatten(0, 1) - 1
-    empty = token < 0 if real is not None or is_dynamic(layout.grid) or token.numel() != tokens else None
-    windows = _gathers(token, tokens, empty, None if real is None else ~real.reshape(-1, 1))
-    grid = list(window)
-    coords = grid_coords(grid, x.device)[None]
-    offsets = shared_offsets(coords, grid, 0) if has_bias else None
-    return Layout(grid, coords, True, 0, [], offsets, windows=windows, images=images)
+    places, _ = _plan(layout.grid, window, False, None, x.device)
+    windows = gathers_of_patches(patches_at(places[None], layout, x), layout, x)
+    return Layout(list(window), grid_coords(window, x.device)[None], True, 0, None, None, None, None, windows)
+
+
+def is_full(layout: Layout) -> bool:
+    """Whether every image has a patch at every place, in order."""
+    return layout.is_whole and layout.real is None
+
+
+def patches_at(places: Tensor, layout: Layout, x: Tensor) -> Tensor:
+    """Which real patch of each image lies at (images or 1, ...) places of the grid. -1 stands for none, in both."""
+    if is_full(layout):
+        return places
+    numbers = torch.arange(x.shape[1], device=x.device) + (1 - layout.num_prefix)
+    numbers = zero_padding(numbers[None, :, None].expand(x.shape[0], -1, -1), layout)[:, layout.num_prefix :]
+    on_grid = F.pad(onto_grid(numbers, layout)[:, :, 0], (1, 0))
+    index = (places + 1).flatten(1).expand(x.shape[0], -1)
+    return on_grid.gather(1, index).unflatten(1, places.shape[1:]) - 1
+
+
+def gathers_of_patches(patch: Tensor, layout: Layout, x: Tensor) -> Windows:
+    """From `patches_at`, for places that hold each patch once."""
+    images, patches, real = x.shape[0], x.shape[1] - layout.num_prefix, real_patches(layout)
+    if is_full(layout):
+        has_empty = is_dynamic(layout.grid) or patch.numel() != patches
+        return gathers(patch[0], images, patches, patch < 0 if has_empty else None, None)
+    first = torch.arange(images, device=x.device)[:, None, None] * patches
+    token = torch.where(patch < 0, patch, patch + first).flatten(0, 1)
+    return gathers(token, 1, images * patches, token < 0, None if real is None else ~real.reshape(-1, 1))
+
+
+def at_least_two(count: int, sides: list[int]) -> int:
+    """PyTorch specialises a graph on a length of one. A spare window, all padding, avoids that."""
+    if not torch.jit.is_scripting():
+        if is_dynamic(sides) and not torch.jit.is_tracing():
+            return torch.sym_max(count, 2)  # type: ignore[return-value]
+    return count
 
 
 def _region_mask(region: Tensor, leak: bool, x: Tensor) -> Tensor:
@@ -66,12 +95,12 @@ def _region_mask(region: Tensor, leak: bool, x: Tensor) -> Tensor:
     return mask.masked_fill((queries != keys) & (queries >= 0) & (keys >= 0), -100.0) if leak else mask
 
 
-def _gathers(token: Tensor, tokens: int, empty: Tensor | None, left_out: Tensor | None) -> Windows:
-    slots = torch.arange(token.numel(), device=token.device)
+def gathers(token: Tensor, images: int, tokens: int, empty: Tensor | None, left_out: Tensor | None) -> Windows:
+    slots, token = torch.arange(token.numel(), device=token.device), as_index(token)
     if empty is None:
-        return Windows(token, slots.scatter(0, token.flatten(), slots))
-    slot_of_token = slots.new_zeros([1 + tokens]).scatter(0, token.flatten() + 1, slots)[1:]
-    return Windows(token.clamp(min=0), slot_of_token, empty.reshape(-1, 1), left_out)
+        return Windows(token, slots.scatter(0, token.flatten(), slots), None, None, images)
+    slot_of_token = as_index(slots.new_zeros([1 + tokens])).scatter(0, token.flatten() + 1, slots)[1:]
+    return Windows(as_index(token.clamp(min=0)), slot_of_token, empty.reshape(-1, 1), left_out, images)
 
 
 def _plan(
@@ -107,9 +136,12 @@ def _plan_by_rolling(
 
 
 def _partition(values: Tensor, span: list[int]) -> Tensor:
-    for axis, side in enumerate(span):
-        values = values.unfold(axis, side, side)
-    return values.reshape(-1, volume(span))
+    """(*sides) -> (windows, slots)."""
+    shape: list[int] = []
+    for side in span:
+        shape += [values.shape[len(shape) // 2] // side, side]
+    windows_first = list(range(0, len(shape), 2)) + list(range(1, len(shape), 2))
+    return values.reshape(shape).permute(windows_first).reshape(-1, volume(span))
 
 
 def _plan_by_arithmetic(
@@ -117,11 +149,7 @@ def _plan_by_arithmetic(
 ) -> tuple[Tensor, Tensor]:
     """The same plan with no branch on a size, for a graph that serves every size, or for each image of a batch."""
     counts = [(side + span[axis] - 1) // span[axis] for axis, side in enumerate(sides)]
-    count = volume(counts)
-    if not torch.jit.is_scripting():
-        # PyTorch specialises a graph on a length of one. A spare window, all padding, avoids that.
-        count = torch.sym_max(count, 2) if is_dynamic(sides) and not torch.jit.is_tracing() else count  # type: ignore[assignment]
-    index = torch.arange(count, device=device)[None, :, None]
+    index = torch.arange(at_least_two(volume(counts), sides), device=device)[None, :, None]
     window_coords, slot_coords = unravel(index, counts), grid_coords(span, device)
 
     is_real, region = index < volume(counts), torch.zeros_like(index)
@@ -138,5 +166,5 @@ def _plan_by_arithmetic(
         coords.append(at)
 
     first = torch.arange(is_real.shape[0], device=device)[:, None, None] * volume(sides)
-    token = torch.where(is_real, first + ravel(torch.stack(coords, dim=-1), sides), -1)
+    token = (first + ravel(torch.stack(coords, dim=-1), sides)).masked_fill(~is_real, -1)
     return token.flatten(0, 1), region.expand_as(token).flatten(0, 1)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from .._timm_private import load_weights_only
-from ..models.wrappers import without_wrappers
+from ..formats.wrappers import without_wrappers
 
 
 @dataclass(frozen=True)

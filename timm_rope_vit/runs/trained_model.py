@@ -8,12 +8,12 @@ import timm
 from torch import Tensor
 
 from ..data.labels import fit_labels
+from ..formats.loading import check_keys
+from ..formats.notes import record_base_model, write_note
 from ..hub.card import Provenance
 from ..hub.naflex import undo_channels_first
 from ..hub.training import record_training
 from ..models.backbone import Backbone
-from ..models.loading import check_keys
-from ..models.notes import record_base_model, write_note
 from ..own_format import saved_size
 from .checkpoints import Checkpoint
 

@@ -29,6 +29,7 @@ class EncodingSpec:
     rel_bias_dim: int = 128
     rel_bias_mode: str = "cr"
     pretrained_grid: tuple[int, ...] | None = None  # the stage's entry in Swin's `pretrained_window_sizes`
+    coords: str | None = None  # the model's rule at other sizes, if it has one; `rope_coords` then follows it
 
 
 Factory = Callable[[EncodingSpec], nn.Module]
@@ -39,19 +40,27 @@ _factories: dict[str, dict[str, Factory]] = {
         "axial": lambda s: AxialRope(s.head_dim, *_rope_options(s)),
         "mixed": lambda s: MixedRope(s.head_dim, s.num_heads, *_rope_options(s)),
     },
-    "rel_bias": {"table": lambda s: RelativeBias(s.num_heads, s.grid, s.num_prefix_tokens > 0, s.device, s.dtype)},
+    "rel_bias": {"table": lambda s: RelativeBias(s.num_heads, s.grid, s.num_prefix_tokens > 0, *_table_options(s))},
 }
 # These came after programs could register names, so a program's own encoding of the same name takes their place.
 _replaceable: dict[str, dict[str, Factory]] = {
     "rope": {},
     "rel_bias": {
-        "mlp": lambda s: MlpBias(
-            s.num_heads, s.rel_bias_dim, s.rel_bias_mode, s.pretrained_grid, s.device, s.dtype, len(s.grid)
-        ),
+        "mlp": lambda s: _mlp_bias(s),
         "alibi": lambda s: DistanceBias(s.num_heads, s.rope_coords, s.grid, s.device, s.dtype),
-        "decomposed": lambda s: DecomposedBias(s.head_dim, s.grid, s.device, s.dtype),
+        "decomposed": lambda s: DecomposedBias(s.head_dim, s.grid, *_table_options(s)),
     },
 }
+
+
+def _table_options(s: EncodingSpec) -> tuple[Any, ...]:
+    return s.device, s.dtype, s.coords or "rescaled"
+
+
+def _mlp_bias(s: EncodingSpec) -> nn.Module:
+    own_rule = "rescaled" if s.rel_bias_mode == "swin" and s.pretrained_grid is None else "index"
+    options = s.pretrained_grid, s.device, s.dtype, len(s.grid), None if s.coords in (None, own_rule) else s.grid
+    return MlpBias(s.num_heads, s.rel_bias_dim, s.rel_bias_mode, *options)
 
 
 def _rope_options(s: EncodingSpec) -> tuple[Any, ...]:

@@ -1,19 +1,41 @@
-"""Serve any layout from an encoding that knows only whole grids, as a registered one does."""
+"""How attention asks an encoding, and the adapter for one that knows only whole grids, as a registered one does.
 
-from collections.abc import Callable
+Ours are told where the tokens are: a rotation as `rope(grid, coords, extents, num_prefix)`, and a bias as
+`rel_bias(grid, extents, coords)`.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.layout import Layout, take_patches
+from ..ops.modes import leaf
 
 
+class Encoding(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        if type(self).forward.__module__.startswith(__package__):  # a subclass's own is written for a grid alone
+            self.reads_layout = True  # TorchScript can ask only whether an attribute exists
+
+
+def foreign_modules(block: Any) -> Iterator[nn.Module]:
+    """The parts of a block's registered encodings, which initialise themselves. Each parent follows its children."""
+    for encoding in (block.attn.rope, block.attn.rel_bias):
+        if encoding is not None and not isinstance(encoding, Encoding):
+            yield from reversed(list(encoding.modules()))
+
+
+@leaf
 def angles_of_tokens(angles: Tensor, layout: Layout) -> Tensor:
     """From (images or 1, places, heads or 1, pairs) on the grid."""
     return F.pad(take_patches(angles, layout), (0, 0, 0, 0, layout.num_prefix, 0))
 
 
+@leaf
 def angles_on_grid(rope: nn.Module, layout: Layout) -> Tensor:
     """(images or 1, places, heads or 1, pairs). In a batch of mixed sizes, `rope` is asked once about each size."""
 
@@ -23,6 +45,7 @@ def angles_on_grid(rope: nn.Module, layout: Layout) -> Tensor:
     return rope(_grid(rope, layout))[None] if layout.extents is None else _per_image(placed, layout.extents)
 
 
+@leaf
 def table_on_grid(bias: nn.Module, layout: Layout) -> Tensor:
     """A value per offset of the grid. In a batch of mixed sizes, `bias` is asked once about each size."""
     if layout.extents is None:

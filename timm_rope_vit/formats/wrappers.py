@@ -6,7 +6,7 @@ from typing import Any
 from timm.models import clean_state_dict
 from torch import nn
 
-from ..formats.format import State
+from .format import State
 
 _INNER = ("_orig_mod", "_checkpoint_wrapped_module")
 

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 from timm_rope_vit import Attention, AxialRope, MixedRope, RelativeBias, set_attention_backend
 from timm_rope_vit.layers.bias import DecomposedBias, MlpBias
-from timm_rope_vit.ops.layout import grid_layout, within_reach
+from timm_rope_vit.ops.layout import grid_layout
+from timm_rope_vit.ops.tiles import in_overlapping_windows
 
 
 def random_layer(seed, **options):
@@ -30,15 +31,16 @@ def test_every_path_follows_the_formula(seed, monkeypatch):
     layer, x, grid, window, places = random_layer(seed)
     expected = torch.stack([oracles.attention(layer, s, places, oracles.within_reach(grid, window))[0] for s in x])
     layout, leaves = (
-        within_reach(grid_layout(x, grid, layer.num_prefix_tokens, None, None), window, x),
+        in_overlapping_windows(grid_layout(x, grid, layer.num_prefix_tokens, None, None), window, x),
         [x, *layer.parameters()],
     )
     expected = (expected, *gradients(expected, leaves))
-    monkeypatch.setattr("timm_rope_vit.ops.blockwise._BLOCK_QUERIES", 8)
-    monkeypatch.setattr("timm_rope_vit.ops.blockwise._MAX_CPU_BLOCK_BYTES", seed % 2 * 10**6)
+    monkeypatch.setattr("timm_rope_vit.ops.parts._MIN_QUERIES", 8)
+    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_BUDGET", [1, 700, 10**6][seed % 3])
+    monkeypatch.setattr("timm_rope_vit.ops.parts._MIN_ROWS", 1 if seed < 10 else 8)
     for backend, dense_tokens in (("auto", 600), ("auto", 0), ("math", 600)):
         set_attention_backend(backend)
-        monkeypatch.setattr("timm_rope_vit.ops.paths.MAX_DENSE_TOKENS", dense_tokens)
+        monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_MAX_WHOLE_TOKENS", dense_tokens)
         actual = layer(x, layout=layout)
         assert_close((actual, *gradients(actual, leaves)), expected)
 
@@ -49,7 +51,7 @@ def test_windows_hold_for_a_masked_subset(seed):
     prefix, reaches = layer.num_prefix_tokens, oracles.within_reach(grid, window)
     keep = torch.stack([torch.randperm(grid[0] * grid[1])[:3] for _ in x])
     x, mask = x[:, : prefix + 3], ~torch.eye(prefix + 3).bool().roll(1, 1)
-    actual = layer(x, layout=within_reach(grid_layout(x, grid, prefix, mask, keep), window, x))
+    actual = layer(x, layout=in_overlapping_windows(grid_layout(x, grid, prefix, mask, keep), window, x))
     for sample, indices, output in zip(x, keep.tolist(), actual, strict=True):
         kept = places[:prefix] + [places[prefix + i] for i in indices]
         pairs = iter(mask.flatten())
@@ -57,11 +59,26 @@ def test_windows_hold_for_a_masked_subset(seed):
         assert_close(output, expected)
 
 
+@pytest.mark.parametrize("repeats", [False, True])
+@pytest.mark.parametrize("whole_tokens", [0, 600])
+@pytest.mark.parametrize("seed", range(1, 9))
+def test_windows_hold_for_a_subset(seed, whole_tokens, repeats, monkeypatch):
+    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_MAX_WHOLE_TOKENS", whole_tokens)
+    layer, x, grid, window, places = random_layer(seed)
+    prefix, reaches, leaves = layer.num_prefix_tokens, oracles.within_reach(grid, window), [x, *layer.parameters()]
+    keep = torch.stack([torch.randperm(grid[0] * grid[1])[[0, 1, 0 if repeats else 2]] for _ in x])
+    x = x[:, : prefix + 3]
+    actual = layer(x, layout=in_overlapping_windows(grid_layout(x, grid, prefix, None, keep), window, x))
+    kept = [places[:prefix] + [places[prefix + i] for i in indices] for indices in keep.tolist()]
+    expected = torch.stack([oracles.attention(layer, *sample, reaches)[0] for sample in zip(x, kept, strict=True)])
+    assert_close((actual, *gradients(actual, leaves)), (expected, *gradients(expected, leaves)))
+
+
 @pytest.mark.parametrize("seed", [2, 6, 9])
-def test_blocks_have_second_derivatives_and_replay_their_dropout(seed, monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.ops.paths.MAX_DENSE_TOKENS", 0)
+def test_parts_have_second_derivatives_and_replay_their_dropout(seed, monkeypatch):
+    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_MAX_WHOLE_TOKENS", 0)
     layer, x, grid, window, _ = random_layer(seed, attn_drop=0.3)
-    layout = within_reach(grid_layout(x, grid, layer.num_prefix_tokens, None, None), window, x)
+    layout = in_overlapping_windows(grid_layout(x, grid, layer.num_prefix_tokens, None, None), window, x)
 
     def attend(x):
         with torch.random.fork_rng():

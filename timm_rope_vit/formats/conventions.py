@@ -6,10 +6,11 @@ from typing import Any
 
 from timm.models import get_pretrained_cfg, is_model_pretrained
 
-from ..formats.format import Args, Format
+from .format import Args, Format
 
 # The arguments in which a fine-tuned copy of a tag's weights may differ from them.
-_ADAPTABLE = ("num_classes", "in_chans", "img_size", "patch_size", "window_size", "global_pool", "rope_coords")
+_ADAPTABLE = {"num_classes", "in_chans", "img_size", "patch_size", "window_size", "global_pool"}
+_ADAPTABLE |= {"coords", "rope_coords"}
 _ROPE = ("rope", "rope_theta", "rope_axes")
 
 

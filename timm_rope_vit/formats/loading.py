@@ -8,20 +8,19 @@ from typing import Any
 from timm.models import adapt_input_conv
 from torch import Tensor
 
-from ..formats import FORMATS
-from ..formats.format import Format, State, Target
-from ..formats.tensors import STEM
 from ..layers.patch_embed import resample_kernel
 from ..own_format import size_buffer
-from .backbone import Backbone
-from .changed_encodings import NEUTRAL, SLOTS, keys_of, with_encoding
+from . import FORMATS
+from .changed_encodings import NEUTRAL, SLOTS, keys_of, with_encoding, with_mlp_grids
 from .conventions import Request
+from .format import Format, State, Target
+from .tensors import STEM
 from .wrappers import without_wrappers
 
 _NESTS = ("model", "state_dict", "teacher")  # where trainers put the weights
 
 
-def filter_checkpoint(checkpoint: dict[str, Any], model: Backbone, request: Request) -> State:
+def filter_checkpoint(checkpoint: dict[str, Any], model: Any, request: Request) -> State:
     """Fit a checkpoint to `model`, or raise `ValueError`.
 
     timm loads non-strictly whenever the class count differs, so every backbone key is checked here.
@@ -45,6 +44,10 @@ def filter_checkpoint(checkpoint: dict[str, Any], model: Backbone, request: Requ
     if "in_chans" in request.named and STEM in state and state[STEM].ndim == 5:
         state[STEM] = _with_channels(state[STEM], model.in_chans)
         cfg["input_size"] = (model.in_chans, *cfg["input_size"][1:])  # which tells timm that this is done
+    if STEM in state:
+        patch = state[STEM].shape[-2:]
+        trained = [side // patch[axis] for axis, side in enumerate(cfg["input_size"][1:])]
+        state = with_mlp_grids(state, own, [*model.patch_embed.grid_size[:-2], *trained])
     if "window_size" in request.named:  # the tables then stretch as they load; RoPE's training grid stays
         for key in state:
             if (match := re.fullmatch(r"layers\.(\d+)\..*\.window", key)) and key in own and windows:
@@ -65,7 +68,7 @@ def filter_checkpoint(checkpoint: dict[str, Any], model: Backbone, request: Requ
     return state
 
 
-def filter_features(checkpoint: State, model: Backbone, request: Request, keep: State) -> State:
+def filter_features(checkpoint: State, model: Any, request: Request, keep: State) -> State:
     """The same for a saved `features_only` model. timm wraps and prunes a backbone only after loading it.
 
     So the checkpoint goes into `keep`, for the wrapper, and what pruning took from it is left as it was built.
@@ -120,7 +123,7 @@ def _models_in(state: State, prefix: str) -> Iterator[tuple[str, Format, State]]
         yield from _models_in(inner, prefix + child)
 
 
-def _check_axes(state: State, model: Backbone) -> None:
+def _check_axes(state: State, model: Any) -> None:
     patch, saved = model.patch_embed.patch_size, tuple(state[STEM].shape[2:]) if STEM in state else ()
     if (len(saved), len(patch)) == (2, 3):
         raise ValueError(
