@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .layout import Layout, Windows, overlapping_keys
-from .modes import current_mode, is_dynamic, leaf
+from .modes import current_mode, is_dynamic, is_eager, leaf
 
 
 @leaf
@@ -88,7 +88,10 @@ def _gather(x: Tensor, index: Tensor, zeroed: Tensor | None) -> Tensor:
 
 
 def _rows(x: Tensor, index: Tensor, zeroed: Tensor | None) -> Tensor:
-    y = x.index_select(1, index)
+    if is_eager() and x.is_cpu and x.shape[0] == 1:  # only along the first axis does a CPU use threads and strides
+        y = x.squeeze(0).index_select(0, index)[None]
+    else:
+        y = x.index_select(1, index)
     return y if zeroed is None else y.masked_fill(zeroed, 0.0)
 
 

@@ -69,7 +69,8 @@ class RowBias(PartBias):
             columns, rows = torch.arange(width), torch.arange(1 - height, height)[:, None]
             # (query column, key row minus query row, key column)
             self.index = (table.shape[-1] + 1) // 2 + columns[:, None, None] - columns - (2 * width - 1) * rows
-            self.runs = table[:, :, :, 0, self.index].to(self.dtype)
+            runs = table.to(self.dtype).flatten(0, 3).index_select(1, self.index.flatten())
+            self.runs = runs.view(*table.shape[:3], *self.index.shape)
             self.grad_runs: Any = None if self.total is None else self.total.new_zeros(self.runs.shape)
 
     def read(self, part: Part) -> Tensor:
@@ -101,7 +102,8 @@ class RowBias(PartBias):
 
     def gradient(self) -> Tensor:
         if self.bias.table is not None:
-            self.total[:, :, :, 0].index_add_(3, self.index.flatten(), self.grad_runs.flatten(3))
+            values = self.grad_runs.flatten(3).flatten(0, 2)
+            self.total.flatten(0, 3).scatter_add_(1, self.index.view(1, -1).expand_as(values), values)
         return self.total
 
     def _on_patches(self, bias: Tensor) -> Tensor:

@@ -78,7 +78,8 @@ def _parts(call: _Call, holds_logits: bool) -> Iterator[tuple[Part, list[Part]]]
         query_step = min(queries, _round_up(max(call.budget // (per_query * heads), _MIN_QUERIES), row))
     head_step = max(1, call.budget // (per_query * query_step)) if per_query else heads
     group_step = max(1, min(call.budget // per_head, CUDA_GRID_LIMIT) // heads)
-    for some in itertools.starmap(Part, itertools.product(_slices(groups, group_step), _slices(heads, head_step))):
+    of_heads = [slice(first, first + head_step) for first in range(0, heads, head_step)]
+    for some in itertools.starmap(Part, itertools.product(_slices(groups, group_step), of_heads)):
         rows: Any = _slices(queries, query_step, row)
         if call.empty is not None and call.q.is_cpu:  # without waiting, a CPU can skip the slots beyond an edge
             used = (~call.empty[:, :, some.groups]).any(dim=(0, 2)).nonzero()[:, 0]
