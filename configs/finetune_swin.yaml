@@ -4,7 +4,7 @@
 # Size, mean and std come from the weights. For another size, add --img-size 384: the window stays at 7.
 device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin
 
-model: swin_relbias_tiny.ms_in22k_ft_in1k
+model: swin_relbias_tiny.ms_hf_in1k
 pretrained: true
 drop_path: 0.1
 

@@ -1,10 +1,10 @@
-# Fine-tune a pretrained RoPE ViT on a folder of images: DATA/train/CLASS/ and DATA/validation/CLASS/.
+# Fine-tune a pretrained ViT on a folder of images: DATA/train/CLASS/ and DATA/validation/CLASS/.
 #   timm-rope-vit run "$TIMM/train.py" -c configs/finetune_vit.yaml --data-dir DATA --num-classes N
 # Without a GPU, add --device cpu. For a converted or exported model, add --model local-dir:FOLDER.
 # Size, mean and std come from the weights. For another size, add --img-size 384: the model needs no change.
 device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin
 
-model: vit_rope_mixed_small.naver_in1k
+model: vit_rope_mixed_ape_small.augreg_in21k_ft_in1k  # AugReg's ViT-S, with RoPE that starts at zero
 pretrained: true
 drop_path: 0.1
 

@@ -6,8 +6,10 @@ import pytest
 import timm
 import torch
 import transformers
+import yaml
 from PIL import Image
 from sklearn.datasets import load_sample_image
+from support import ROOT
 from torch.testing import assert_close
 
 from timm_rope_vit import convert
@@ -106,3 +108,7 @@ def test_timms_augreg_vit_keeps_its_logits_and_preprocessing():
     assert timm.data.resolve_model_data_config(model) == config
     x = timm.data.create_transform(**config)(PHOTO)[None]
     assert_close(model(x), theirs(x), rtol=0, atol=1e-4)
+
+    default = timm.create_model(yaml.safe_load((ROOT / "configs/finetune_vit.yaml").read_text())["model"], True).eval()
+    assert timm.data.resolve_model_data_config(default) == config
+    assert_close(default(x), theirs(x), rtol=0, atol=1e-4)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=Path, help="a folder of images, as it was downloaded")
     parser.add_argument("out", type=Path, help="the folder to write")
-    parser.add_argument("--model", help=f"the weights to start from: {MODEL_HELP} (default: DINOv2-small)")
+    parser.add_argument("--model", help=f"the weights to start from: {MODEL_HELP} (default: AugReg's ViT-S)")
     classes = parser.add_mutually_exclusive_group()
     classes.add_argument("--labels", type=Path, metavar="FILE", help="a CSV or Excel table of files and their classes")
     classes.add_argument("--class-level", type=positive, metavar="N", help="the classes are N folders below the source")

@@ -13,6 +13,7 @@ from torch import nn
 
 from .._timm_private import update_model_args
 from ..downloads import explained_downloads
+from ..formats.changed_encodings import SLOTS
 from ..formats.conventions import Request
 from ..formats.format import State
 from ..formats.loading import filter_checkpoint, filter_features
@@ -47,7 +48,7 @@ def build(
 
     feature_cfg = _take_feature_cfg(backbone, defaults, kwargs)
     signature = {key: parameter.default for key, parameter in inspect.signature(backbone).parameters.items()}
-    request = Request(name, signature | defaults, kwargs)
+    request = Request(name, signature | defaults, {key: of_the_tag[key] for key in SLOTS if key in of_the_tag} | kwargs)
     checkpoint_filter: Callable[..., Any] = partial(filter_checkpoint, request=request)
     of_the_wrapper: State = {}
     if kwargs.get("pretrained_model_args", {}).get("features_only"):

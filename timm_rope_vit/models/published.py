@@ -5,6 +5,7 @@ from typing import Any
 
 from timm.models import PretrainedCfg, get_pretrained_cfg
 
+_AUGREG = "augreg_in21k_ft_in1k"
 _SWIN_TAGS = {
     "tiny": ("ms_in1k", "ms_in22k_ft_in1k", "ms_in22k"),
     "small": ("ms_in22k_ft_in1k", "ms_in1k", "ms_in22k"),
@@ -41,7 +42,9 @@ _SWINV2_WINDOWS: dict[str, dict[str, Any]] = {
 
 
 def tag_arguments(name: str, tag: str | None) -> dict[str, Any]:
-    """The arguments that belong to these weights rather than to the name: SwinV2's sizes and windows."""
+    """The arguments that belong to these weights rather than to the name, such as SwinV2's sizes and windows."""
+    if tag == _AUGREG:  # it was trained without RoPE, so naming that starts its frequencies at zero
+        return {"init_values": 0, "rope": "mixed"}
     variant = (tag or "").partition("_ms_")[0]
     if not name.startswith("swinv2") or variant not in _SWINV2_WINDOWS:
         return {}
@@ -81,6 +84,8 @@ def pretrained_cfgs(family: str, size: str) -> dict[str, PretrainedCfg]:
         cfgs = {"naver_in1k": _from_timm(f"vit_{size}_patch16_{variant}_224.naver_in1k")}
         repo = f"naver-ai/{encoding}_deit_{size}_patch16_LS"
         cfgs["naver_original_in1k"] = replace(cfgs["naver_in1k"], hf_hub_id=repo, hf_hub_filename="pytorch_model.bin")
+        if (family, size) == ("vit_rope_mixed_ape", "small"):
+            cfgs[_AUGREG] = _from_timm(f"vit_small_patch16_224.{_AUGREG}")
         return cfgs
     return {"": plain}
 
@@ -89,4 +94,4 @@ def _from_timm(name: str) -> PretrainedCfg:
     """timm's own preprocessing, licence and Hub id for these weights, freed from their fixed size."""
     cfg = get_pretrained_cfg(name, allow_unregistered=False)
     assert cfg is not None
-    return replace(cfg, url=None, fixed_input_size=False)
+    return replace(cfg, url=None, custom_load=False, fixed_input_size=False)
