@@ -1,6 +1,7 @@
 """ViT and Swin with 2D RoPE or a relative position bias. Importing this package registers them with timm."""
 
 from .conversion.convert import convert
+from .conversion.distil import distil
 from .conversion.export import export
 from .data.padding import pad_batch
 from .inference.attention_maps import attention_maps
@@ -21,6 +22,7 @@ __all__ = [
     "RelativeBias",
     "attention_maps",
     "convert",
+    "distil",
     "export",
     "pad_batch",
     "register_encoding",

@@ -6,6 +6,8 @@ from PIL import Image
 from torch.testing import assert_close
 from transformers_models import build, save
 
+from timm_rope_vit.inference.dense import principal_picture
+
 
 @pytest.fixture
 def pictures(tmp_path, monkeypatch):
@@ -42,3 +44,31 @@ def test_nothing_is_overwritten_or_half_written(cli, tmp_path, pictures):
     assert "--overwrite" in cli("embed", "model", "photos", "--out", "v.npz")[2]
     assert "None of the images" in cli("embed", "model", "gone.png", "--out", "v.npz", "--overwrite")[2]
     assert len(np.load("v.npz")["paths"]) == 3
+
+
+def test_dense_maps_are_transformers_own_at_each_images_size(cli, tmp_path, pictures):
+    save(theirs := build("dinov2-bare"), tmp_path / "model")
+    code, _, _ = cli("embed", "model", "gone.png", "photos", "--out", "maps", "--dense", "--picture")
+    saved, processor = np.load("maps.npz"), transformers.ViTImageProcessorPil(do_resize=False)
+    assert (code, saved["paths"].tolist()) == (1, pictures)
+    for index, file in enumerate(pictures):
+        x = processor(Image.open(file), return_tensors="pt").pixel_values
+        grid = [side // theirs.config.patch_size for side in x.shape[2:]]
+        expected = theirs(x).last_hidden_state[0, 1:].unflatten(0, grid)
+        assert_close(torch.from_numpy(saved[f"features_{index}"]), expected, rtol=0, atol=1e-4)
+        assert list(Image.open(f"maps-{index}.png").size) == grid[::-1]
+
+
+def test_the_picture_shows_the_largest_difference_in_red():
+    features = 0.01 * torch.randn(6, 8, 5)
+    features[:, 4:, 3] += 1
+    red = np.asarray(principal_picture(features))[..., 0].astype(int)
+    assert np.abs(red[:, :4] - red[:, 4:]).min() > 200
+
+
+def test_only_global_attention_limits_a_dense_images_size(cli, tmp_path, pictures, monkeypatch):
+    monkeypatch.setattr("timm_rope_vit.inference.dense.MAX_GLOBAL_PIXELS", 100)
+    save(build("dinov2-bare"), tmp_path / "model")
+    assert "timm-rope-vit distil" in cli("embed", "model", "photos", "--out", "maps", "--dense")[2]
+    assert cli("convert", "model", "windowed", "--window-size", 4)[0] == 0
+    assert cli("embed", "windowed", "photos", "--out", "maps", "--dense")[0] == 0

@@ -47,6 +47,15 @@ def test_ten_image_sizes_compile_to_at_most_four_graphs(name):
     assert counter.frame_count <= 4
 
 
+@pytest.mark.slow
+def test_windows_compile_once_for_all_sizes_on_each_side_of_the_split():
+    model, counter = small(TINY[2], depth=1, window_size=3).train(), CompileCounterWithBackend("inductor")
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    for size in [*SIZES, (120, 108)]:
+        assert_matches_eager(compiled, model, torch.randn(2, 3, *size))
+    assert counter.frame_count <= 4
+
+
 @pytest.mark.parametrize("zeroed", [None, torch.tensor([[False], [True], [False], [False]])])
 def test_the_gather_of_dynamic_graphs_passes_opcheck(zeroed):
     arguments = (torch.randn(2, 3, 5), torch.tensor([2, 0, 1, 0]), zeroed)

@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from . import attention, config, convert, embed, export, list_models, predict, prepare, push, run, sweep
+from . import attention, config, convert, distil, embed, export, list_models, predict, prepare, push, run, sweep
 
 _COMMANDS = {
     "list": list_models,
@@ -19,6 +19,7 @@ _COMMANDS = {
     "export": export,
     "push": push,
     "convert": convert,
+    "distil": distil,
     "predict": predict,
     "embed": embed,
     "sweep": sweep,

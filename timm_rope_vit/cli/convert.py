@@ -6,8 +6,19 @@ from typing import Any
 
 from .arguments import positive
 
-OPTIONS = ["rope", "rel_bias", "abs_pos", "coords", "window_size", "global_attn_indexes", "pyramid"]
-OPTIONS += ["patch_size", "in_chans"]
+OPTIONS = ["rope", "rel_bias", "abs_pos", "coords", "window_size", "global_attn_indexes", "pyramid", "in_chans"]
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rope", choices=("mixed", "axial", "none"), help="adding mixed RoPE is exact")
+    parser.add_argument("--rel-bias", choices=("table", "alibi", "none"), help="adding a table is exact")
+    parser.add_argument("--abs-pos", action=argparse.BooleanOptionalAction, help="add or drop the absolute embedding")
+    parser.add_argument("--coords", choices=("index", "rescaled"), help="a larger image is more scene, or more detail")
+    parser.add_argument("--window-size", type=int, metavar="PATCHES", help="attend within windows; 0 is no windows")
+    parser.add_argument("--global-attn-indexes", type=int, nargs="*", metavar="BLOCK", help="blocks with no windows")
+    parser.add_argument("--pyramid", action=argparse.BooleanOptionalAction, help="give features at strides 4 to 32")
+    parser.add_argument("--in-chans", type=positive, metavar="BANDS", help="take this many input channels")
+    parser.add_argument("--overwrite", action="store_true", help="replace a model that is already there")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,13 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source", help="a timm name, swin3d_t, swin3d_s, swin3d_b, or a timm or transformers folder or Hub id"
     )
     parser.add_argument("out", type=Path, help="the folder to write")
-    parser.add_argument("--rope", choices=("mixed", "axial", "none"), help="mixed is exact (default: the source's)")
-    parser.add_argument("--rel-bias", choices=("table", "alibi", "none"), help="table is exact (default: the source's)")
-    parser.add_argument("--abs-pos", action=argparse.BooleanOptionalAction, help="add or drop the absolute embedding")
-    parser.add_argument("--coords", choices=("index", "rescaled"), help="a larger image is more scene, or more detail")
-    parser.add_argument("--window-size", type=int, metavar="PATCHES", help="attend within windows; 0 is no windows")
-    parser.add_argument("--global-attn-indexes", type=int, nargs="*", metavar="BLOCK", help="blocks with no windows")
-    parser.add_argument("--pyramid", action=argparse.BooleanOptionalAction, help="give features at strides 4 to 32")
+    add_options(parser)
     parser.add_argument(
         "--patch-size",
         type=positive,
@@ -29,28 +34,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("DEPTH", "HEIGHT", "WIDTH"),
         help="inflate an image model into one for clips and volumes",
     )
-    parser.add_argument("--in-chans", type=positive, metavar="BANDS", help="take this many input channels")
     parser.add_argument("--inexact", action="store_true", help="allow a change that needs fine-tuning afterwards")
-    parser.add_argument("--overwrite", action="store_true", help="replace a model that is already there")
 
 
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit import convert
+    from timm_rope_vit.hub.folder import check_destination
+
+    check_destination(args.out, args.overwrite)
+    options = {name: getattr(args, name) for name in OPTIONS}
+    model = convert(args.source, **options, patch_size=args.patch_size, exact=not args.inexact)
+    write(model, args, "Converted", _outcome(args))
+    return 0
+
+
+def write(model: Any, args: argparse.Namespace, verb: str, outcome: str) -> None:
     from timm_rope_vit.conversion.timm_parts import drop_rates
     from timm_rope_vit.formats.notes import read_note
     from timm_rope_vit.hub.card import Provenance, as_text
-    from timm_rope_vit.hub.folder import check_destination, write_folder
+    from timm_rope_vit.hub.folder import write_folder
 
-    check_destination(args.out, args.overwrite)
-    model: Any = convert(args.source, **{name: getattr(args, name) for name in OPTIONS}, exact=not args.inexact)
-    outcome = _outcome(args)
     folder = Path(args.source.removeprefix("local-dir:"))
     base_model = None if folder.is_dir() else read_note(model.pretrained_cfg, "base_model")
     origin = base_model or folder.resolve().name  # never the whole local path
-    summary = f"Converted from {as_text(origin)}. {outcome}"
+    summary = f"{verb} from {as_text(origin)}. {outcome}"
     write_folder(model, args.out, Provenance(summary), overwrite=args.overwrite, rates=drop_rates(model))
     print(f"Wrote and verified {args.out}, a {model.pretrained_cfg['architecture']}. {outcome}")
-    return 0
 
 
 def _outcome(args: argparse.Namespace) -> str:

@@ -1,8 +1,10 @@
-"""Write one vector for each image into a NumPy file."""
+"""Write one vector for each image, or its whole feature map, into a NumPy file."""
 
 import argparse
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Any
 
 from .arguments import add_images
 
@@ -10,36 +12,88 @@ from .arguments import add_images
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_images(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="gets `embeddings` and `paths`")
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier file")
+    parser.add_argument(
+        "--dense", action="store_true", help="write `features_N`, (rows, columns, width), of image N at its own size"
+    )
+    parser.add_argument("--picture", action="store_true", help="with --dense, also draw each map as FILE-N.png")
+    parser.add_argument("--overwrite", action="store_true", help="replace earlier files")
 
 
 def run(args: argparse.Namespace) -> int:
-    import numpy as np
-    from tqdm import tqdm
-
     from timm_rope_vit.data.finding import expand_folders
-    from timm_rope_vit.data.images import UnreadableImageError
-    from timm_rope_vit.inference import running
-    from timm_rope_vit.inference.embed import embedder
     from timm_rope_vit.staging import new_file, staged
 
-    out = new_file(args.out, ".npz", args.overwrite)
-    device, files = running.usable_device(args.device), expand_folders(args.images)
-    model = running.open_model(args.model).to(device)
-    transform = running.native_transform(model) if args.native else running.eval_transform(model)
-    results = running.run_on_files(model, zip(files, files, strict=True), transform, args.batch_size, embedder(model))
-    paths, vectors = [], []
+    if args.picture and not args.dense:
+        raise ValueError("--picture draws a feature map. Add --dense.")
+    out, files = new_file(args.out, ".npz", args.overwrite), expand_folders(args.images)
+    names = [f"{out.stem}-{index}.png" for index in range(len(files) * args.picture)]
+    pictures = [new_file(out.with_name(name), ".png", args.overwrite) for name in names]
     with staged(out) as draft, draft.open("wb") as stream:
-        for vector, file in tqdm(results, "Embedding", len(files), unit="image", disable=None):
-            if isinstance(vector, UnreadableImageError):
-                tqdm.write(str(vector), file=sys.stderr)
-            else:
-                paths.append(file)
-                vectors.append(vector.numpy().copy())  # a view could keep all tokens of its batch
-        if not paths:
-            raise ValueError("None of the images can be read, so nothing was written.")
-        if len({vector.shape for vector in vectors}) > 1:
-            raise ValueError("This model does not pool, so its width follows the image. Leave out --native.")
-        np.savez(stream, embeddings=np.stack(vectors), paths=np.array(paths))
-    print(f"Wrote {out}: {len(paths):,} embeddings of width {len(vectors[0]):,}.")
-    return int(len(paths) < len(files))
+        results = _results(args, files)
+        count, summary = _write_maps(results, stream, pictures) if args.dense else _write_vectors(results, stream)
+    print(f"Wrote {out}: {count:,} {summary}.")
+    return int(count < len(files))
+
+
+def _results(args: argparse.Namespace, files: list[str]) -> Iterator[tuple[Any, str]]:
+    """Each image's outputs. One that cannot be used is reported, and the others go on."""
+    from tqdm import tqdm
+
+    from timm_rope_vit import convert
+    from timm_rope_vit.data.images import UnreadableImageError
+    from timm_rope_vit.devices import usable_device
+    from timm_rope_vit.inference import dense, running
+    from timm_rope_vit.inference.embed import embedder
+    from timm_rope_vit.models.backbone import Backbone
+
+    device, model = usable_device(args.device), running.open_model(args.model)
+    if args.dense:
+        model = model if isinstance(model, Backbone) else convert(model)  # timm's own take one size
+        transform, forward = dense.dense_transform(model), dense.dense_features(model)
+    else:
+        transform = running.native_transform(model) if args.native else running.eval_transform(model)
+        forward = embedder(model)
+    samples, is_empty = zip(files, files, strict=True), True
+    results = running.run_on_files(model.to(device), samples, transform, args.batch_size, forward)
+    for outputs, file in tqdm(results, "Embedding", len(files), unit="image", disable=None):
+        if isinstance(outputs, UnreadableImageError):
+            tqdm.write(str(outputs), file=sys.stderr)
+        else:
+            is_empty = False
+            yield outputs, file
+    if is_empty:
+        raise ValueError("None of the images can be used, so nothing was written.")
+
+
+def _write_vectors(results: Iterator[tuple[Any, str]], stream: IO[bytes]) -> tuple[int, str]:
+    import numpy as np
+
+    # A view could keep all tokens of its batch.
+    vectors, paths = zip(*((vector.numpy().copy(), file) for vector, file in results), strict=True)
+    if len({vector.shape for vector in vectors}) > 1:
+        raise ValueError("This model does not pool, so its width follows the image. Leave out --native.")
+    np.savez(stream, embeddings=np.stack(vectors), paths=np.array(paths))
+    return len(paths), f"embeddings of width {len(vectors[0]):,}"
+
+
+def _write_maps(results: Iterator[tuple[Any, str]], stream: IO[bytes], pictures: list[Path]) -> tuple[int, str]:
+    """One at a time, whereas `np.savez` would need all of them in memory."""
+    from zipfile import ZipFile
+
+    import numpy as np
+
+    from timm_rope_vit.inference.dense import principal_picture
+    from timm_rope_vit.staging import staged
+
+    paths = []
+    with ZipFile(stream, "w") as archive:
+        for index, (features, file) in enumerate(results):
+            paths.append(file)
+            with archive.open(f"features_{index}.npy", "w", force_zip64=True) as entry:
+                np.save(entry, features.numpy())
+            if pictures:
+                with staged(pictures[index]) as draft:
+                    principal_picture(features).save(draft)
+        with archive.open("paths.npy", "w") as entry:
+            np.save(entry, np.array(paths))
+    return len(paths), "feature maps" + (f", and their pictures from {pictures[0]} on" if pictures else "")

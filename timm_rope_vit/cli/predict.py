@@ -17,9 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit.data.finding import expand_folders
     from timm_rope_vit.data.images import UnreadableImageError
+    from timm_rope_vit.devices import usable_device
     from timm_rope_vit.inference import classify, running
 
-    device, files = running.usable_device(args.device), expand_folders(args.images)
+    device, files = usable_device(args.device), expand_folders(args.images)
     model = running.open_model(args.model).to(device)
     names = classify.class_names(model, descriptive=True)
     transform = running.native_transform(model) if args.native else running.eval_transform(model)

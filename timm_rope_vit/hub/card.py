@@ -56,6 +56,8 @@ def model_card(model: Backbone, provenance: Provenance, title: str) -> str:
         "Base model": read_note(cfg, "base_model"),
         "Licence": cfg.get("license"),
     }
+    if agreement := read_note(cfg, "distilled"):
+        facts["Distillation"] = f"The weights are derived from the source's, whose licence applies. {agreement}"
     if score := provenance.score:
         facts[f"Score ({score.metric})"] = (
             f"{score.value:.2f} on the validation images of {score.dataset}. {score.check}"

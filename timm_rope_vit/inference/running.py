@@ -43,14 +43,6 @@ def open_model(source: str, **model_args: Any) -> nn.Module:
     return model
 
 
-def usable_device(name: str) -> torch.device:
-    try:
-        return torch.zeros((), device=name).device
-    except (AssertionError, ImportError, RuntimeError) as error:  # which one depends on the device
-        reason = str(error).partition("\n")[0].rstrip(".")
-        raise ValueError(f"--device {name} cannot be used here ({reason}). Try --device cpu.") from error
-
-
 def input_size(model: nn.Module) -> tuple[int, int, int]:
     """(channels, height, width) that the model was trained at."""
     channels, height, width = resolve_input_data_config(model)["input_size"]
@@ -98,9 +90,13 @@ def native_transform(model: nn.Module) -> Transform:
                 "may do much worse that far from it. Leave out --native, or measure the loss with `sweep`.",
                 stacklevel=2,
             )
-        return eval_transform(model, (image.height, image.width), crop_pct=1.0, crop_mode="squash")(image)
+        return normalising(model, image)
 
     return transform
+
+
+def normalising(model: nn.Module, image: Image.Image) -> Tensor:
+    return eval_transform(model, (image.height, image.width), crop_pct=1.0, crop_mode="squash")(image)
 
 
 def preprocess(model: nn.Module, file: ImageFile, transform: Transform) -> Tensor:

@@ -5,9 +5,9 @@ from pathlib import Path
 from torch import nn
 
 from ..data.labels import names_in_order, read_labels
+from ..devices import usable_device
 from ..hub.card import Provenance
 from ..hub.folder import check_destination, write_folder
-from ..inference.running import usable_device
 from .checkpoints import best_checkpoint
 from .recheck import rechecked, without_score
 from .run_data import RunData

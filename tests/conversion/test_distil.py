@@ -1,0 +1,155 @@
+import random
+import re
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from sklearn.datasets import load_sample_image
+from support import SMALL_VIT, sharpen, small
+from torch.testing import assert_close
+from torchvision.transforms import ToTensor
+
+from timm_rope_vit import convert, distil, export
+from timm_rope_vit.conversion import resuming
+from timm_rope_vit.conversion.table_fit import fit_tables
+from timm_rope_vit.data.crops import Crops, hold_out
+from timm_rope_vit.formats.notes import read_note
+from timm_rope_vit.hub.folder import model_arguments
+
+pytestmark = pytest.mark.filterwarnings("ignore:On held-out crops", "ignore:.*one pixel apart")
+TEMPLE = Image.fromarray(load_sample_image("china.jpg"))
+SCAN = TEMPLE.reduce(4)
+SAM = {"rel_bias": "decomposed", "window_mode": "padded", "neck_chans": 8, "class_token": False, "abs_pos": True}
+
+
+def plain_vit(**options):
+    model = sharpen(timm.create_model("vit_tiny_patch16_224", **SMALL_VIT | {"num_classes": 5} | options))
+    model.pos_embed.data *= 6  # so that position matters as much as in a real model
+    return model
+
+
+def cosines(model):
+    """Of the patches, before and after."""
+    return tuple(
+        map(
+            float,
+            re.search(r"patches went from (\S+) to (\S+),", read_note(model.pretrained_cfg, "distilled")).groups(),
+        )
+    )
+
+
+@pytest.mark.ci
+def test_real_dinov2_regains_its_features_without_an_embedding():
+    model = distil("facebook/dinov2-small", TEMPLE, img_size=112, steps=10)
+    before, after = cosines(model)
+    assert after > before + 0.15
+
+    source, flower = convert("facebook/dinov2-small"), Image.fromarray(load_sample_image("flower.jpg"))
+    x = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(flower)[None]
+    with torch.no_grad():
+        assert torch.cosine_similarity(model.forward_features(x), source.forward_features(x), dim=-1).mean() > 0.55
+
+
+def test_the_fit_finds_the_table_that_a_teacher_has():
+    teacher, x = small("vit_relbias_tiny"), torch.randn(8, 3, 16, 16)
+    student = convert(teacher)
+    for block in student.blocks:
+        block.attn.rel_bias.reset_parameters()
+    assert not torch.allclose(student(x), teacher(x), atol=0.05)
+    fit_tables(student, teacher, x)
+    assert_close(student(x), teacher(x), rtol=0, atol=0.01)
+    assert student.blocks[0].attn.fused_attn
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "expected"),
+    [
+        (plain_vit, {}, {"rel_bias": "table", "abs_pos": False, "coords": "index", "window_size": (4, 4)}),
+        (lambda: plain_vit(reg_tokens=2, num_classes=0), {"img_size": (12, 20)}, {"window_size": (3, 5)}),
+        (lambda: plain_vit(class_token=False, global_pool="map", pre_norm=True), {}, {"rel_bias": "table"}),
+        (lambda: plain_vit(num_classes=1), {"rope": "axial"}, {"rel_bias": "none", "rope_theta": 100}),
+        (plain_vit, {"rope": "mixed", "window_size": 0}, {"abs_pos": False, "window_size": 0}),
+        (plain_vit, {"abs_pos": True, "in_chans": 2}, {"in_chans": 2, "rel_bias": "none"}),
+        (lambda: small("swin_relbias_tiny"), {"window_size": 1, "rope": "axial"}, {"rope": "axial"}),
+        (lambda: small("vit_relbias_tiny", **SAM, window_size=4), {"window_size": 2}, {"abs_pos": True}),
+    ],
+)
+def test_any_source_and_request_gains_agreement(source, options, expected):
+    source = source()
+    untouched, random_state = {key: t.clone() for key, t in source.state_dict().items()}, torch.get_rng_state()
+    model = distil(source, (SCAN.rotate(angle) for angle in range(0, 360, 9)), steps=60, **options)
+    before, after = cosines(model)
+    assert after > before
+    assert expected.items() <= model_arguments(model).items()
+    assert_close(source.state_dict(), untouched, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_the_command_writes_an_ordinary_model_whose_card_says_so(cli, tmp_path):
+    export(convert(plain_vit()), tmp_path / "source", license="mit")
+    SCAN.save(tmp_path / "scan.png")
+    code, out, err = cli(
+        "distil", tmp_path / "source", tmp_path / "scan.png", tmp_path / "out", "--steps", 1, "--rope", "axial"
+    )
+    assert (code, "held-out crops" in out, "Use more steps" in err) == (0, True, True)
+    card = (tmp_path / "out/README.md").read_text()
+    assert all(words in card for words in ("Distilled from source", "derived", "license: mit", "the patches went from"))
+    pyramid = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True, features_only=True, pyramid=True)
+    assert [y.shape[-1] for y in pyramid(torch.randn(1, 3, 32, 64))] == [16, 8, 4, 2]
+    assert {path.name for path in tmp_path.iterdir()} == {"source", "scan.png", "out"}
+
+
+def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    source, file = plain_vit(), tmp_path / "run.safetensors"
+    expected, save, steps = distil(source, SCAN, steps=6), resuming.Progress.save_if_due, []
+
+    def save_and_stop(self, step):
+        save(self, step)
+        steps.append(step)
+        if step == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(resuming, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(resuming.Progress, "save_if_due", save_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        distil(source, SCAN, steps=6, checkpoint=file)
+    with pytest.raises(ValueError, match="not from a run with this source"):
+        distil(plain_vit(), SCAN, steps=6, checkpoint=file)
+    assert_close(distil(source, SCAN, steps=6, checkpoint=file).state_dict(), expected.state_dict())
+    assert steps == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("photos", [1, 20])
+def test_no_training_crop_shows_what_is_held_out(photos, seed, tmp_path):
+    size = random.Random(seed).choice([(160, 64), (64, 160)])
+    files = [str(tmp_path / f"{index}.png") for index in range(photos)]
+    for file in files:
+        Image.new("RGB", size).save(file)
+    train, held_out = hold_out(files, 100, (16, 16), seed)
+    for region in held_out:
+        pixels = np.zeros((min(size), max(size), 3), np.uint8)
+        pixels[:, int(region.start * 160) + 8 * (photos == 1) :] = 255  # resampling reads a little past an edge
+        Image.fromarray(pixels if size[0] > size[1] else pixels.swapaxes(0, 1)).save(region.file)
+    assert not any(Crops(train, (3, 16, 16), ToTensor(), seed)[index].any() for index in range(50))
+    assert any(Crops(held_out, (3, 16, 16), ToTensor(), seed)[index].any() for index in range(10))
+
+
+@pytest.mark.parametrize(
+    ("images", "options", "message"),
+    [
+        ([SCAN.reduce(4)] * 3, {}, "at least 16 photos"),
+        ([], {}, "there are 0"),
+        ([SCAN, "gone.jpg"], {}, "gone.jpg.*Remove or replace"),
+        ([torch.zeros(3, 64, 64)], {}, "one is a Tensor"),
+        (SCAN, {"steps": 0}, "must be positive"),
+        (SCAN, {"abs_pos": True}, "Ask for a change"),
+        (SCAN, {"patch_size": (2, 4, 4)}, "inflate the result"),
+    ],
+)
+def test_bad_input_is_refused_before_any_training(images, options, message, monkeypatch):
+    monkeypatch.delattr(torch.optim, "AdamW")
+    with pytest.raises(ValueError, match=message):
+        distil(plain_vit(), images, **options)

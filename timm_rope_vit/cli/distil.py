@@ -1,0 +1,38 @@
+"""Replace a ViT's absolute embedding by relative position, from unlabelled photos, and write it as a Hub folder."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from . import convert
+from .arguments import MODEL_HELP, add_device, positive, size
+
+_SETTINGS = ("img_size", "steps", "batch_size", "device", "seed")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help=MODEL_HELP)
+    parser.add_argument("photos", help="a folder of images like those that the model will see, or one large image")
+    parser.add_argument("out", type=Path, help="the folder to write; to resume a run, repeat its command")
+    parser.add_argument("--img-size", type=size, help="the size of the crops (default: the source's, or 16 patches)")
+    parser.add_argument("--steps", type=positive, default=500, help="default: %(default)s")
+    parser.add_argument("--batch-size", type=positive, default=4, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="decides the crops (default: %(default)s)")
+    add_device(parser)
+    convert.add_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from timm_rope_vit import distil
+    from timm_rope_vit.formats.notes import read_note
+    from timm_rope_vit.hub.folder import check_destination
+
+    check_destination(args.out, args.overwrite)
+    out = args.out.resolve()
+    checkpoint = out.with_name(f"{out.name}.unfinished.safetensors")
+    options = {name: getattr(args, name) for name in (*_SETTINGS, *convert.OPTIONS)}
+    model: Any = distil(args.source, args.photos, checkpoint=checkpoint, **options)
+    convert.write(model, args, "Distilled", "Its outputs approximate the source's.")
+    print(read_note(model.pretrained_cfg, "distilled"))
+    checkpoint.unlink(missing_ok=True)
+    return 0

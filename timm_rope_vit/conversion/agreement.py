@@ -1,0 +1,65 @@
+"""How closely a student follows its teacher. Cosines give every token the same say, whatever its norm."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..hub.tasks import task_of
+
+_POOLED_WEIGHT = 0.3
+_LOGITS_WEIGHT = 0.2
+
+
+class Outputs(NamedTuple):
+    patches: Tensor  # (images, ..., width)
+    pooled: Tensor  # (images, width)
+    logits: Tensor  # without a head, the pooled vector again
+    inner: list[Tensor]  # the outputs of some blocks, (images, width, rows, columns)
+
+
+def outputs_of(model: Any, images: Tensor, blocks: list[int]) -> Outputs:
+    images = images[:, : model.in_chans]
+    features, inner = model.forward_intermediates(images, blocks) if blocks else (model.forward_features(images), [])
+    if getattr(model, "neck", None) is not None:
+        patches = features.movedim(1, -1)
+    else:
+        patches = features[:, getattr(model, "num_prefix_tokens", 0) :]
+    pooled, logits = model.forward_head(features, pre_logits=True), model.forward_head(features)
+    return Outputs(patches.float(), pooled.flatten(1).float(), logits.float(), [x.float() for x in inner])
+
+
+def loss_of(student: Any, ours: Outputs, theirs: Outputs) -> Tensor:
+    loss = 1 - _cosine(ours.patches, theirs.patches) + _POOLED_WEIGHT * (1 - _cosine(ours.pooled, theirs.pooled))
+    for own, wanted in zip(ours.inner, theirs.inner, strict=True):
+        loss = loss + (1 - _cosine(own, wanted, dim=1)) / len(ours.inner)
+    if _classifies(student):
+        log_own, log_wanted = ours.logits.log_softmax(dim=-1), theirs.logits.log_softmax(dim=-1)
+        return loss + _LOGITS_WEIGHT * F.kl_div(log_own, log_wanted, reduction="batchmean", log_target=True)
+    if student.num_classes > 0:
+        return loss + _LOGITS_WEIGHT * F.mse_loss(ours.logits, theirs.logits) / (theirs.logits.square().mean() + 1e-6)
+    return loss
+
+
+@torch.no_grad()
+def agreement(student: Any, teacher: Any, batches: Iterable[Tensor]) -> dict[str, float]:
+    """Means over batches of one size, by the names under which they are reported."""
+    rows = []
+    for images in batches:
+        ours, theirs = outputs_of(student, images, []), outputs_of(teacher, images, [])
+        row = {"cosine of the patches": _cosine(ours.patches, theirs.patches)}
+        row["cosine of the pooled vector"] = _cosine(ours.pooled, theirs.pooled)
+        if _classifies(student):
+            row["share with the same top class"] = (ours.logits.argmax(-1) == theirs.logits.argmax(-1)).float().mean()
+        rows.append(row)
+    return {name: torch.stack([row[name] for row in rows]).mean().item() for name in rows[0]}
+
+
+def _classifies(model: Any) -> bool:
+    return model.num_classes > 1 and task_of(model) == "classification"
+
+
+def _cosine(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
+    return F.cosine_similarity(a, b, dim=dim).mean()

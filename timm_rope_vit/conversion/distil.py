@@ -1,0 +1,157 @@
+"""Give a pretrained model relative position, or any other change that is not exact, from unlabelled photos."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from timm.data import resolve_model_data_config
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from torchvision.transforms import Compose, Normalize, ToTensor
+from tqdm import tqdm
+
+from ..data.crops import Crops, Photos, hold_out, photo_files
+from ..devices import usable_device
+from ..formats.notes import write_note
+from ..hub.folder import model_arguments
+from ..layers.checks import Size
+from ..ops.paths import CPU_HAS_BF16
+from .agreement import agreement, loss_of, outputs_of
+from .resuming import Progress
+from .student import new_student, open_teacher
+from .table_fit import fit_tables
+
+_HELD_OUT_CROPS = 32
+_FIT_PAIRS = 32 * 257**2  # of tokens, in the crops that the tables are fitted on
+_WARM_UP_SHARE = 0.05
+_POOR_AGREEMENT = 0.8
+# Learning rates, by the first of these parts that a parameter's name has.
+_RATES_AFTER_A_FIT = {".rel_bias.": 3e-2, "": 3e-5}
+_RATES = {".rel_bias.table": 3e-2, ".rope.": 3e-3, ".qkv.": 3e-4, "": 7e-5}
+
+
+def distil(
+    source: nn.Module | str | os.PathLike[str],
+    images: Photos,
+    *,
+    img_size: Size | None = None,
+    steps: int = 500,
+    batch_size: int = 4,
+    device: str | torch.device = "cpu",
+    seed: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> nn.Module:
+    """Convert a model, and train the copy to give the source's outputs again. No labels are needed.
+
+    With no options, a ViT loses its absolute embedding, and gets a bias table, `coords="index"` and windows of its
+    training grid. Its time and memory are then linear in the pixels. The agreement with the source on held-out
+    crops goes into the `notes` of the result's config, and so into its card.
+
+    Args:
+        source: Whatever `convert` takes. It is left untouched.
+        images: A folder or a file, or an iterable of those or of Pillow images. One large image is enough.
+        img_size: The size of the crops, and so of the training grid. The default is the source's preprocessing,
+            but at most 16 x 16 patches for a ViT with no head.
+        steps: Training steps.
+        batch_size: Crops in each step.
+        device: Where to train, in bf16 if it has instructions for that. The result is on the CPU, in eval mode.
+        seed: Decides the held-out photos, the crops and any new weights.
+        checkpoint: A file in which to save the run every minute. If it exists, the run goes on from there.
+        **options: Those of `convert`. `rope="axial"` or `"mixed"` takes the place of the table.
+    """
+    if steps < 1 or batch_size < 1:
+        raise ValueError(f"steps and batch_size must be positive, not {steps} and {batch_size}.")
+    device = usable_device(device)
+    with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
+        files = photo_files(images, Path(scratch))
+        torch.default_generator.manual_seed(seed)
+        teacher = open_teacher(source, img_size).cpu()
+        if options.get("in_chans") == 1 or (options.get("in_chans") or 0) > teacher.in_chans:
+            raise ValueError("This in_chans is exact. Leave it out, and give it to convert with the result.")
+        student = new_student(teacher, options)
+        config = resolve_model_data_config(teacher)
+        shape, transform = config["input_size"], Compose([ToTensor(), Normalize(config["mean"], config["std"])])
+        regions = hold_out(files, steps * batch_size, shape[1:], seed)
+        train, held_out = (Crops(own, shape, transform, seed) for own in regions)
+        teacher.to(device)
+        student.to(device)
+
+        before = agreement(student, teacher, _batches(held_out, range(_HELD_OUT_CROPS), 4, device))
+        photos = [(Path(region.file).name, Path(region.file).stat().st_size) for region in train.regions]
+        weights = f"{sum(parameter.cpu().double().sum() for parameter in teacher.parameters()):.6g}"
+        settings = model_arguments(student), weights, photos, steps, batch_size, seed
+        _train(student, teacher, train, steps, batch_size, None if checkpoint is None else Path(checkpoint), settings)
+        after = agreement(student, teacher, _batches(held_out, range(_HELD_OUT_CROPS), 4, device))
+
+    _report(student, before, after)
+    return student.cpu()
+
+
+@torch.enable_grad()
+def _train(
+    student: Any, teacher: Any, crops: Crops, steps: int, batch_size: int, file: Path | None, settings: object
+) -> None:
+    """The student stays in eval mode: dropout would only move it away from the teacher."""
+    device, is_vit = next(student.parameters()).device, hasattr(student, "blocks")
+    has_new_tables = is_vit and not student.pads_windows and model_arguments(student)["rel_bias"] == "table"
+    rates = _RATES_AFTER_A_FIT if has_new_tables else _RATES
+    optimizer = torch.optim.AdamW(
+        _parameter_groups(student, rates), weight_decay=0.0, fused=device.type in ("cpu", "cuda")
+    )
+    progress = Progress(file, student, optimizer, settings)
+    done = progress.load()
+    if has_new_tables and done == 0:
+        count = max(1, min(32, _FIT_PAIRS // student.patch_embed.num_patches**2))
+        fit_tables(student, teacher, next(_batches(crops, range(count), count, device)))
+    # Without a fit the student starts far off, and the inner blocks show it the way.
+    blocks = list(range(2, len(student.blocks) - 1, 3)) if is_vit and not has_new_tables else []
+
+    batches = _batches(crops, range(done * batch_size, steps * batch_size), batch_size, device)
+    for step, images in enumerate(tqdm(batches, "Distilling", steps, initial=done, disable=None), done):
+        factor = min((step + 1) / (_WARM_UP_SHARE * steps), 1 - step / steps)
+        for group in optimizer.param_groups:
+            group["lr"] = factor * group["peak"]
+        with torch.autocast(device.type, torch.bfloat16, enabled=_has_bf16(device)):
+            with torch.no_grad():
+                theirs = outputs_of(teacher, images, blocks)
+            ours = outputs_of(student, images, blocks)
+        loss_of(student, ours, theirs).backward()
+        nn.utils.clip_grad_norm_(student.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        progress.save_if_due(step + 1)
+
+
+def _parameter_groups(student: nn.Module, rates: dict[str, float]) -> list[dict[str, Any]]:
+    groups: dict[str, dict[str, Any]] = {part: {"params": [], "peak": rate} for part, rate in rates.items()}
+    for name, parameter in student.named_parameters():
+        groups[next(part for part in rates if part in name)]["params"].append(parameter)
+    return list(groups.values())
+
+
+def _batches(crops: Crops, numbers: range, size: int, device: torch.device) -> Iterator[Tensor]:
+    """Workers keep an accelerator fed. On a CPU they would only take its cores."""
+    workers = 0 if device.type == "cpu" else min(os.cpu_count() or 1, 8)
+    return (batch.to(device) for batch in DataLoader(crops, size, sampler=numbers, num_workers=workers))
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and CPU_HAS_BF16
+
+
+def _report(student: Any, before: dict[str, float], after: dict[str, float]) -> None:
+    changes = ", ".join(f"the {name} went from {before[name]:.3f} to {after[name]:.3f}" for name in after)
+    write_note(student.pretrained_cfg, "distilled", f"On {_HELD_OUT_CROPS} held-out crops, {changes}.")
+    if not (cosine := after["cosine of the patches"]) >= _POOR_AGREEMENT:
+        warnings.warn(
+            f"On held-out crops the patches have a cosine of only {cosine:.2f} with the source's. Use more steps, "
+            "more photos or more varied ones, or a table in place of RoPE.",
+            stacklevel=3,
+        )

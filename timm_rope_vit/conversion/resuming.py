@@ -1,0 +1,57 @@
+"""Keep the state of a distillation in a file, so that an interrupted one goes on where it was."""
+
+import hashlib
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+
+from ..staging import recover, staged
+
+_SECONDS_BETWEEN_SAVES = 60
+
+
+class Progress:
+    """`settings` must hold whatever decides the run. Without a `file`, nothing is kept."""
+
+    def __init__(self, file: Path | None, student: Any, optimizer: torch.optim.Optimizer, settings: object) -> None:
+        self.file, self.student, self.optimizer = file, student, optimizer
+        self.run, self.saved_at = hashlib.sha256(repr(settings).encode()).hexdigest(), time.monotonic()
+
+    def load(self) -> int:
+        """Restore the student and the optimizer, and return the number of steps that were done."""
+        if self.file is None:
+            return 0
+        recover(self.file)
+        if not self.file.exists():
+            return 0
+        try:
+            with safe_open(self.file, "pt") as saved:
+                notes = saved.metadata() or {}
+        except SafetensorError:
+            notes = {}
+        if notes.get("run") != self.run:
+            raise ValueError(f"{self.file} is not from a run with this source, photos and options. Remove it first.")
+        tensors = load_file(self.file)
+        self.student.load_state_dict({key: tensors.pop(key) for key in self.student.state_dict()})
+        moments: dict[int, dict[str, torch.Tensor]] = {}
+        for key, tensor in tensors.items():
+            index, name = key.split(":")
+            moments.setdefault(int(index), {})[name] = tensor
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        return int(notes["steps"])
+
+    def save_if_due(self, steps: int) -> None:
+        if self.file is None or time.monotonic() < self.saved_at + _SECONDS_BETWEEN_SAVES:
+            return
+        tensors = dict(self.student.state_dict())
+        for index, moments in self.optimizer.state_dict()["state"].items():
+            tensors |= {f"{index}:{name}": tensor for name, tensor in moments.items()}
+        with staged(self.file) as draft:
+            save_file(
+                {key: t.contiguous() for key, t in tensors.items()}, draft, {"run": self.run, "steps": str(steps)}
+            )
+        self.saved_at = time.monotonic()

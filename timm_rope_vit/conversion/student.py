@@ -1,0 +1,70 @@
+"""The two models of a distillation: the source at the size of the crops, and its changed copy."""
+
+import copy
+import warnings
+from typing import Any
+
+import torch
+
+from .._timm_private import update_model_args
+from ..formats.format import Args
+from ..hub.folder import model_arguments
+from ..layers.checks import Size
+from .convert import convert
+
+_MAX_DEFAULT_GRID = 16  # a step's time grows with the patches, and features need no more
+
+
+def open_teacher(source: Any, img_size: Size | None) -> Any:
+    """A copy of the source in float32, stored at the size that the student will learn."""
+    teacher: Any = convert(source, exact=False).float().eval().requires_grad_(False)
+    stem, size = teacher.patch_embed, teacher.pretrained_cfg["input_size"][1:]
+    if stem.num_axes != 2:
+        raise ValueError("distil learns from photos. Distil the image model, and then inflate the result with convert.")
+    if teacher.num_classes == 0 and _is_tied_to_a_canvas(model_arguments(teacher)):
+        size = [min(side, _MAX_DEFAULT_GRID * patch) for side, patch in zip(size, stem.patch_size, strict=True)]
+    teacher.set_input_size(size if img_size is None else img_size)
+    return teacher
+
+
+def new_student(teacher: Any, options: Args) -> Any:
+    """The teacher with these of `convert`'s options, and with those that free a ViT from its canvas."""
+    own = model_arguments(teacher)
+    if options.get("patch_size") is not None:
+        raise ValueError("distil learns from photos. Leave out patch_size, and inflate the result with convert.")
+    options = {name: value for name, value in options.items() if value is not None and name != "exact"}
+    options = _defaults(teacher, own, options) | options
+    if all(own.get(name) == value for name, value in options.items()):
+        raise ValueError("This model needs no relative position added. Ask for a change, such as another window_size.")
+
+    source = copy.copy(teacher)
+    adds_rope = own["rope"] == "none" and options.get("rope") in ("axial", "mixed")
+    if adds_rope:  # as in the registered models of these names
+        update_model_args(source, rope_theta=100.0 if options["rope"] == "axial" else 10.0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*needs fine-tuning")
+        student: Any = convert(source, exact=False, **options)
+    if teacher.pos_embed is not None and student.pos_embed is None:
+        with torch.no_grad():
+            if student.patch_embed.proj.bias is not None:  # the part of the embedding that says nothing of position
+                student.patch_embed.proj.bias += teacher.pos_embed.mean(dim=(0, 1))
+        for name, module in student.named_modules():
+            if adds_rope and name.endswith(".rope"):  # mixed frequencies start at zero, which they hardly leave
+                module.reset_parameters()
+    return student
+
+
+def _defaults(teacher: Any, own: Args, options: Args) -> Args:
+    if not _is_tied_to_a_canvas(own) or options.get("abs_pos"):
+        return {}
+    defaults: Args = {"abs_pos": False, "window_size": teacher.patch_embed.grid_size}
+    if own["rope_coords"] != "centered":
+        defaults["coords"] = "index"
+    if own["rel_bias"] == "none" and options.get("rope", "none") == "none":
+        defaults["rel_bias"] = "table"
+    return defaults
+
+
+def _is_tied_to_a_canvas(args: Args) -> bool:
+    """Whether this is a ViT with an absolute embedding, other than SAM, which has windows and offsets already."""
+    return bool(args["abs_pos"]) and "depths" not in args and args["window_mode"] != "padded"
