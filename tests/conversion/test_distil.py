@@ -72,6 +72,7 @@ def test_the_fit_finds_the_table_that_a_teacher_has():
         (lambda: plain_vit(num_classes=1), {"rope": "axial"}, {"rel_bias": "none", "rope_theta": 100}),
         (plain_vit, {"rope": "mixed", "window_size": 0}, {"abs_pos": False, "window_size": 0}),
         (plain_vit, {"abs_pos": True, "in_chans": 2}, {"in_chans": 2, "rel_bias": "none"}),
+        (plain_vit, {"in_chans": 5, "patch_size": (2, 4, 4)}, {"in_chans": 5, "patch_size": (2, 4, 4)}),
         (lambda: small("swin_relbias_tiny"), {"window_size": 1, "rope": "axial"}, {"rope": "axial"}),
         (lambda: small("vit_relbias_tiny", **SAM, window_size=4), {"window_size": 2}, {"abs_pos": True}),
     ],
@@ -146,7 +147,7 @@ def test_no_training_crop_shows_what_is_held_out(photos, seed, tmp_path):
         ([torch.zeros(3, 64, 64)], {}, "one is a Tensor"),
         (SCAN, {"steps": 0}, "must be positive"),
         (SCAN, {"abs_pos": True}, "Ask for a change"),
-        (SCAN, {"patch_size": (2, 4, 4)}, "inflate the result"),
+        (SCAN, {"patch_size": (2, 4)}, "inflates an image model"),
     ],
 )
 def test_bad_input_is_refused_before_any_training(images, options, message, monkeypatch):

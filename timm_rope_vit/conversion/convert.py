@@ -107,8 +107,9 @@ def convert(
     if coords and _moves_patches(source, converted, coords):
         losses.append(f"The source runs off its training grid, where coords={coords!r} changes every patch's place")
     if losses and exact:
-        remedy = "Use distil, which repairs that from unlabelled photos, or pass exact=False (--inexact) and fine-tune"
-        raise ValueError(f"{'. '.join(losses)}. {remedy}.")
+        repair = "" if source.caveat else " Or use distil, which repairs the weights from unlabelled photos."
+        remedy = f"Pass exact=False (--inexact) to accept that, and fine-tune the result.{repair}"
+        raise ValueError(f"{'. '.join(losses)}. {remedy}")
     state = _with_new_encodings(source, changes, converted.state_dict())
     state = with_mlp_grids(state, converted.state_dict(), grid)
     check_keys(state, converted.state_dict())

@@ -21,8 +21,9 @@ from ..hub.folder import model_arguments
 from ..layers.checks import Size
 from ..ops.paths import CPU_HAS_BF16
 from .agreement import agreement, loss_of, outputs_of
+from .convert import convert
 from .resuming import Progress
-from .student import new_student, open_teacher
+from .student import new_student, open_teacher, take_later_options
 from .table_fit import fit_tables
 
 _HELD_OUT_CROPS = 32
@@ -71,9 +72,10 @@ def distil(
         files = photo_files(images, Path(scratch))
         torch.default_generator.manual_seed(seed)
         teacher = open_teacher(source, img_size).cpu()
-        if options.get("in_chans") == 1 or (options.get("in_chans") or 0) > teacher.in_chans:
-            raise ValueError("This in_chans is exact. Leave it out, and give it to convert with the result.")
+        later = take_later_options(teacher, options)
         student = new_student(teacher, options)
+        if later:
+            convert(student, **later)  # so that a refusal comes before the training
         config = resolve_model_data_config(teacher)
         shape, transform = config["input_size"], Compose([ToTensor(), Normalize(config["mean"], config["std"])])
         regions = hold_out(files, steps * batch_size, shape[1:], seed)
@@ -87,9 +89,8 @@ def distil(
         settings = model_arguments(student), weights, photos, steps, batch_size, seed
         _train(student, teacher, train, steps, batch_size, None if checkpoint is None else Path(checkpoint), settings)
         after = agreement(student, teacher, _batches(held_out, range(_HELD_OUT_CROPS), 4, device))
-
-    _report(student, before, after)
-    return student.cpu()
+        _report(student, before, after)
+        return convert(student.cpu(), **later) if later else student.cpu()
 
 
 @torch.enable_grad()

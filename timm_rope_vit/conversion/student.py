@@ -20,18 +20,23 @@ def open_teacher(source: Any, img_size: Size | None) -> Any:
     teacher: Any = convert(source, exact=False).float().eval().requires_grad_(False)
     stem, size = teacher.patch_embed, teacher.pretrained_cfg["input_size"][1:]
     if stem.num_axes != 2:
-        raise ValueError("distil learns from photos. Distil the image model, and then inflate the result with convert.")
+        raise ValueError("distil learns from photos. Give it the image model, and patch_size to inflate that.")
     if teacher.num_classes == 0 and _is_tied_to_a_canvas(model_arguments(teacher)):
         size = [min(side, _MAX_DEFAULT_GRID * patch) for side, patch in zip(size, stem.patch_size, strict=True)]
     teacher.set_input_size(size if img_size is None else img_size)
     return teacher
 
 
+def take_later_options(teacher: Any, options: Args) -> Args:
+    """Remove the options that make a model take other inputs than photos. They are exact, so they can wait."""
+    channels = options.get("in_chans") or 0
+    names = ["patch_size"] + ["in_chans"] * (channels == 1 or channels > teacher.in_chans)
+    return {name: value for name in names if (value := options.pop(name, None)) is not None}
+
+
 def new_student(teacher: Any, options: Args) -> Any:
     """The teacher with these of `convert`'s options, and with those that free a ViT from its canvas."""
     own = model_arguments(teacher)
-    if options.get("patch_size") is not None:
-        raise ValueError("distil learns from photos. Leave out patch_size, and inflate the result with convert.")
     options = {name: value for name, value in options.items() if value is not None and name != "exact"}
     options = _defaults(teacher, own, options) | options
     if all(own.get(name) == value for name, value in options.items()):

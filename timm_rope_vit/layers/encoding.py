@@ -25,7 +25,7 @@ class Encoding(nn.Module):
 def foreign_modules(block: Any) -> Iterator[nn.Module]:
     """The parts of a block's registered encodings, which initialise themselves. Each parent follows its children."""
     for encoding in (block.attn.rope, block.attn.rel_bias):
-        if encoding is not None and not isinstance(encoding, Encoding):
+        if encoding is not None and not type(encoding).__module__.startswith(__package__):
             yield from reversed(list(encoding.modules()))
 
 
