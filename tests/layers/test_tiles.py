@@ -64,6 +64,7 @@ def test_windows_hold_for_a_masked_subset(seed):
 @pytest.mark.parametrize("seed", range(1, 9))
 def test_windows_hold_for_a_subset(seed, whole_tokens, repeats, monkeypatch):
     monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_MAX_WHOLE_TOKENS", whole_tokens)
+    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_BUDGET", 1 if seed % 3 else 10**6)  # a part may hold no query
     layer, x, grid, window, places = random_layer(seed)
     prefix, reaches, leaves = layer.num_prefix_tokens, oracles.within_reach(grid, window), [x, *layer.parameters()]
     keep = torch.stack([torch.randperm(grid[0] * grid[1])[[0, 1, 0 if repeats else 2]] for _ in x])

@@ -172,7 +172,7 @@ def test_a_backend_that_cannot_run_says_why(monkeypatch):
 
 
 @pytest.mark.parametrize(("grid", "prefix"), [((5, 7), 0), ((7, 3), 2), ((1, 9), 1), ((6, 1), 1)])
-def test_bias_in_blocks_follows_the_formula(backend, device, monkeypatch, grid, prefix):
+def test_bias_in_parts_follows_the_formula(backend, device, monkeypatch, grid, prefix):
     monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_MAX_WHOLE_TOKENS", 0)
     for name, value in (
         ("paths.BUDGET", 1),
@@ -195,3 +195,17 @@ def test_bias_in_blocks_follows_the_formula(backend, device, monkeypatch, grid, 
         check_dtype=False,
         check_device=False,
     )
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("rel_bias", ["none", "table", "decomposed"])
+def test_overlapping_windows_agree_with_plain_math(backend, device, monkeypatch, rel_bias, split):
+    for name in ("BUDGET", "CPU_BUDGET", "CPU_MAX_WHOLE_TOKENS") if split else ():
+        monkeypatch.setattr(f"timm_rope_vit.ops.paths.{name}", 8)
+    model = small(TINY[1], depth=1, window_size=3, rel_bias=rel_bias).to(device)
+    x, sizes = torch.randn(2, 3, 18, 27, device=device), [(18, 27), (9, 20)]
+    actual = model(x, image_sizes=sizes)
+    actual = (actual, *gradients(actual, model.parameters()))
+    set_attention_backend("math")
+    expected = model(x, image_sizes=sizes)
+    assert_close(actual, (expected, *gradients(expected, model.parameters())), rtol=1e-3, atol=1e-4)

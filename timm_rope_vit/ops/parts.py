@@ -70,9 +70,10 @@ def _parts(call: _Call, holds_logits: bool) -> Iterator[tuple[Part, list[Part]]]
     """Each set of groups and heads, whose keys are gathered together, with the parts that its queries form."""
     sequences, groups, heads, queries, head_dim = call.q.shape
     keys = call.k.shape[1] if call.token_of_slot is None else call.token_of_slot.shape[1]
-    per_query = sequences * keys if holds_logits else 0
+    per_query = sequences * keys if holds_logits else 0  # the values that a part holds, for one head
     per_head = per_query * queries + 2 * sequences * keys * head_dim
     row = queries // call.height if call.height else 1
+    # To fit the budget, a part takes fewer groups, then fewer of a group's queries, and last fewer heads.
     query_step = queries
     if per_query * heads * queries > call.budget:
         query_step = min(queries, _round_up(max(call.budget // (per_query * heads), _MIN_QUERIES), row))
@@ -83,7 +84,8 @@ def _parts(call: _Call, holds_logits: bool) -> Iterator[tuple[Part, list[Part]]]
         rows: Any = _slices(queries, query_step, row)
         if call.empty is not None and call.q.is_cpu:  # without waiting, a CPU can skip the slots beyond an edge
             used = (~call.empty[:, :, some.groups]).any(dim=(0, 2)).nonzero()[:, 0]
-            rows = rows if len(used) == queries else used.split(query_step)
+            if len(used) < queries:
+                rows = [used[first : first + query_step] for first in range(0, len(used), query_step)]
         yield some, [some._replace(queries=own) for own in rows]
 
 
