@@ -14,14 +14,17 @@ import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
-from camvid import PROBE_GRID, PROBE_SIZE, VOID, Sample, confusions, mean_iou, read, resized
+from camvid import PROBE_GRID, PROBE_SIZE, VOID, Sample, as_input, confusions, mean_iou, read, resized
+from PIL import Image
+from sklearn.datasets import load_sample_image
 from sklearn.linear_model import Ridge
 from torch import Tensor
 
 import timm_rope_vit
 from timm_rope_vit.data.images import read_image
 from timm_rope_vit.formats.notes import read_note
-from timm_rope_vit.inference.dense import dense_features
+from timm_rope_vit.inference.dense import dense_features, principal_picture
+from timm_rope_vit.inference.report import new_figure
 from timm_rope_vit.inference.running import eval_transform
 
 AUGREG, DINOV2 = "vit_small_patch16_224.augreg_in21k_ft_in1k", "facebook/dinov2-small"
@@ -91,13 +94,13 @@ def pixel_accuracy(counts: Tensor) -> float:
     return 100 * (counts.sum(dim=0).trace() / counts.sum()).item()
 
 
-def in_tiles(features: Features, grid: int = 16, patch: int = 14) -> Features:
-    """The mean over half-overlapping tiles of the training size."""
+def in_tiles(features: Features, stride: int = 8, grid: int = 16, patch: int = 14) -> Features:
+    """The mean over tiles of the training size, which by default overlap by half."""
 
     def tiled(images: Tensor) -> Tensor:
         (image,) = images
         rows, columns = (side // patch for side in image.shape[1:])
-        tops, lefts = ([*range(0, side - grid, grid // 2), side - grid] for side in (rows, columns))
+        tops, lefts = ([*range(0, side - grid, stride), side - grid] for side in (rows, columns))
         corners = [(top, left) for top in tops for left in lefts]
         tiles = torch.stack(
             [image[:, y * patch : (y + grid) * patch, x * patch : (x + grid) * patch] for y, x in corners]
@@ -161,9 +164,25 @@ def study_camvid(camvid: Path, folder: Path, frames: int, tiles: bool) -> None:
     compare("Pixel accuracy alone, source -> student", pixel_accuracy, *alone)
 
 
+@torch.no_grad()
+def draw_features(camvid: Path, folder: Path, file: Path) -> None:
+    """A wide photo's features three ways, in the same three principal components."""
+    student, source = distilled(folder, DINOV2, camvid / "train"), dense_features(timm_rope_vit.convert(DINOV2))
+    photo = Image.fromarray(load_sample_image("china.jpg")).resize((1792, 672), box=(0, 110, 640, 350))
+    ways = {"DINOv2 in tiles": in_tiles(source, 16), "DINOv2, stretched": source, "Distilled": dense_features(student)}
+    maps = torch.cat([features(as_input(photo)[None])[0] for features in ways.values()])
+    figure = new_figure(11, 4.8)
+    pictures = [photo, *np.split(np.asarray(principal_picture(maps)), len(ways))]
+    for panel, title, picture in zip(figure.subplots(2, 2).flat, ["Photo", *ways], pictures, strict=True):
+        panel.imshow(picture, interpolation="nearest")
+        panel.set_title(title)
+        panel.set_axis_off()
+    figure.savefig(file, dpi=90)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=("imagenet", "camvid", "camvid-tiles"))
+    parser.add_argument("study", choices=("imagenet", "camvid", "camvid-tiles", "picture"))
     parser.add_argument("data", type=Path, help="PHOTOS or CAMVID")
     parser.add_argument("folder", type=Path, help="where the distilled model is kept")
     parser.add_argument("--source", default=AUGREG, help="an ImageNet classifier (default: %(default)s)")
@@ -172,5 +191,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if args.study == "imagenet":
         study_imagenet(args.data, args.folder, args.source, args.rope)
+    elif args.study == "picture":
+        draw_features(args.data, args.folder, args.folder.with_suffix(".jpg"))
     else:
         study_camvid(args.data, args.folder, args.frames, tiles=args.study == "camvid-tiles")
