@@ -54,6 +54,7 @@ def compare(title: str, score: Callable[[Tensor], float], before: Tensor, after:
 
 def position_left(maps: Tensor) -> float:
     """The R squared of a linear probe for a patch's row and column, fitted on half of the images."""
+    maps = maps - maps.mean(dim=(1, 2), keepdim=True)  # what a whole image shares would only let the probe overfit
     places = torch.cartesian_prod(*map(torch.arange, maps.shape[1:3])).expand(len(maps), -1, -1)
     fitted, scored = ((maps[start::2].flatten(0, 2), places[start::2].flatten(0, 1)) for start in (0, 1))
     return Ridge().fit(*fitted).score(*scored)
