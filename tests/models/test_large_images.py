@@ -180,3 +180,17 @@ def test_a_pixel_in_a_dropped_edge_means_the_last_patch():
 def test_a_swin_with_sams_term_serves_a_batch(size):
     model, x = small(TINY[5], rel_bias="decomposed"), torch.randn(3, 3, *size)
     assert_close(model(x), torch.cat([model(image[None]) for image in x]))
+
+
+def test_a_stem_replaced_by_one_for_other_channels_is_used():
+    model = small(TINY[0])
+    model.patch_embed.proj = torch.nn.Conv2d(5, 32, 4, 4)
+    assert model(torch.randn(1, 5, 16, 16)).shape == (1, 5)
+
+
+def test_resizing_keeps_which_of_sams_tables_train():
+    model = model_of("sam")
+    bias = model.blocks[1].attn.rel_bias
+    bias.columns.requires_grad_(False)
+    model.set_input_size(24)
+    assert (len(bias.rows), bias.rows.requires_grad, bias.columns.requires_grad) == (11, True, False)

@@ -148,12 +148,10 @@ class Attention(nn.Module):
             return position_terms(qkv, layout, angles, None, None, False)
         elif hasattr(self.rel_bias, "reads_layout"):
             bias = self.rel_bias(layout.grid, layout.extents, patch_coords(layout))
+        elif torch.jit.is_scripting():
+            bias = self.rel_bias(scripted_grid(layout))
         else:
-            bias = (
-                self.rel_bias(scripted_grid(layout))
-                if torch.jit.is_scripting()
-                else table_on_grid(self.rel_bias, layout)
-            )
+            bias = table_on_grid(self.rel_bias, layout)
         prefix, reads_queries = getattr(self.rel_bias, "prefix", None), getattr(self.rel_bias, "reads_queries", False)
         return position_terms(qkv, layout, angles, bias, prefix, reads_queries)
 

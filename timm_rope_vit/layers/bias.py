@@ -172,8 +172,9 @@ class DecomposedBias(Encoding):
     def set_grid(self, grid: tuple[int, int]) -> None:
         """Store the tables at another grid. This makes new parameters, so do it before the optimizer."""
         if grid != self.grid:
-            fitted = self.forward(list(grid)).detach().split([2 * side - 1 for side in grid])
-            self.rows, self.columns = (nn.Parameter(vectors.clone(), self.rows.requires_grad) for vectors in fitted)
+            rows, columns = self.forward(list(grid)).detach().split([2 * side - 1 for side in grid])
+            self.rows = nn.Parameter(rows.clone(), self.rows.requires_grad)
+            self.columns = nn.Parameter(columns.clone(), self.columns.requires_grad)
             self.grid = grid
 
 

@@ -32,8 +32,12 @@ class PatchEmbed(nn.Module):
         self.set_input_size(img_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = _whole_patches(x, self.in_chans, list(self.patch_size), self.pad)
+        x = _whole_patches(x, self.channels(), list(self.patch_size), self.pad)
         return self.norm(self.proj(x).permute([0, 2, 3, 1] if self.num_axes == 2 else [0, 2, 3, 4, 1]))
+
+    def channels(self) -> int:
+        """A user may replace `proj` by one for other channels, or wrap it in an adapter that does not show them."""
+        return getattr(self.proj, "in_channels", self.in_chans)
 
     @torch.jit.ignore
     def dynamic_feat_size(self, img_size: tuple[int, ...]) -> tuple[int, ...]:

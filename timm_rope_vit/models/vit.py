@@ -163,7 +163,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
     def _embed_listed(
         self, batch: dict[str, Any], keep: Tensor | None, mask: Tensor | None, may_drop: bool
     ) -> tuple[Tensor, Layout]:
-        column, coords, real = read_naflex(batch, self.patch_embed.patch_size, self.in_chans)
+        column, coords, real = read_naflex(batch, self.patch_embed.patch_size, self.patch_embed.channels())
         x = self.patch_embed(column).flatten(1, -2)
         keep = self._kept(x, keep, may_drop)
         layout = listed_layout(x, coords, real, self.num_prefix_tokens, mask, keep)
