@@ -19,6 +19,7 @@ from torchvision.transforms.functional import normalize, pil_to_tensor
 from tqdm import tqdm
 
 import timm_rope_vit
+from timm_rope_vit.inference.dense import dense_features
 from timm_rope_vit.inference.report import new_figure
 
 CLASSES = ("sky", "building", "pole", "road", "pavement", "tree", "sign", "fence", "car", "pedestrian", "cyclist")
@@ -27,6 +28,7 @@ PROBE_SIZE, PROBE_GRID = (728, 952), (52, 68)
 STEPS, BATCH, CROP = 150, 4, 224
 
 Sample = tuple[Tensor, Tensor]  # (3, height, width) normalised pixels, and (height, width) classes
+Features = Callable[[Tensor], Tensor]  # (images, 3, height, width) -> (images, rows, columns, width)
 
 
 def as_input(image: Image.Image) -> Tensor:
@@ -59,33 +61,40 @@ def mean_iou(counts: Tensor) -> float:
     return 100 * (total.diag() / (total.sum(dim=0) + total.sum(dim=1) - total.diag())).nanmean().item()
 
 
-@torch.no_grad()
-def probe(model: nn.Module, train: list[Sample], test: list[Sample]) -> Tensor:
-    """Ridge regression from each patch's frozen features to the shares of the classes in it."""
+def compare(title: str, score: Callable[[Tensor], float], before: Tensor, after: Tensor) -> None:
+    draws = torch.randint(len(before), (1000, len(before)), generator=torch.Generator().manual_seed(0))
+    low, high = np.percentile([score(after[draw]) - score(before[draw]) for draw in draws], (2.5, 97.5))
+    print(
+        f"{title}: {score(before):.1f} -> {score(after):.1f} ({low:+.1f} to {high:+.1f}), n={len(before)}", flush=True
+    )
 
-    def features(image: Tensor) -> Tensor:
-        patches = model.forward_features(resized(image, PROBE_SIZE)[None])[0, model.num_prefix_tokens :]
-        return F.pad(patches, (0, 1), value=1.0).double()
 
-    def shares(labels: Tensor) -> Tensor:
+def fit_probe(features: Features, samples: list[Sample]) -> Tensor:
+    """Ridge regression from each patch's features to the shares of the classes in it."""
+    inputs, targets = [], []
+    for image, labels in samples:
+        (patches,) = features(image[None])
         planes = F.one_hot(labels.long(), VOID + 1)[..., :VOID].movedim(-1, 0).double()
-        return F.adaptive_avg_pool2d(planes, PROBE_GRID).flatten(1).t()
-
-    x = torch.cat([features(image) for image, _ in tqdm(train, disable=None)])
-    y = torch.cat([shares(labels) for _, labels in train])
-    weights = torch.linalg.solve(x.t() @ x + 1e-3 * len(x) * torch.eye(x.shape[1]), x.t() @ y)
-    return confusions(lambda image: (features(image) @ weights).t().unflatten(1, PROBE_GRID), test)
+        inputs.append(F.pad(patches.flatten(0, 1), (0, 1), value=1.0).double())
+        targets.append(F.adaptive_avg_pool2d(planes, patches.shape[:2]).flatten(1).t())
+    x, y = torch.cat(inputs), torch.cat(targets)
+    return torch.linalg.solve(x.t() @ x + 1e-3 * len(x) * torch.eye(x.shape[1]), x.t() @ y).float()
 
 
+def scored(maps: Tensor, probe: Tensor, samples: list[Sample]) -> Tensor:
+    pairs = [(patches, labels) for patches, (_, labels) in zip(maps, samples, strict=True)]
+    return confusions(lambda patches: (patches @ probe[:-1] + probe[-1]).movedim(-1, 0), pairs)
+
+
+@torch.no_grad()
 def compare_windows(camvid: Path) -> None:
-    train, test = read(camvid, "train", every=15), read(camvid, "test", every=6)
-    counts = {}
-    for window in (37, None):
-        counts[window] = probe(timm_rope_vit.convert("facebook/dinov2-small", window_size=window).eval(), train, test)
-        print(f"window_size={window}: mIoU {mean_iou(counts[window]):.1f}", flush=True)
-    draws = torch.randint(len(test), (1000, len(test)), generator=torch.Generator().manual_seed(0))
-    low, high = np.percentile([mean_iou(counts[37][d]) - mean_iou(counts[None][d]) for d in draws], (2.5, 97.5))
-    print(f"{len(train)} training and {len(test)} test images. Windows minus global: {low:.1f} to {high:.1f} (95%).")
+    train = [(resized(image, PROBE_SIZE), labels) for image, labels in read(camvid, "train", every=15)]
+    test, counts = read(camvid, "test", every=6), []
+    for window in (None, 37):
+        features = dense_features(timm_rope_vit.convert("facebook/dinov2-small", window_size=window))
+        maps = torch.cat([features(resized(image, PROBE_SIZE)[None]) for image, _ in tqdm(test, disable=None)])
+        counts.append(scored(maps, fit_probe(features, train), test))
+    compare("mIoU, global attention -> windows of 37", mean_iou, *counts)
 
 
 def train_unet(encoder: str, train: list[Sample], frozen: bool) -> nn.Module:

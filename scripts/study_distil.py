@@ -6,7 +6,6 @@ CAMVID is the CamVid folder of github.com/alexgkendall/SegNet-Tutorial. Interval
 
 import argparse
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,19 @@ import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
-from camvid import PROBE_GRID, PROBE_SIZE, VOID, Sample, as_input, confusions, mean_iou, read, resized
+from camvid import (
+    PROBE_GRID,
+    PROBE_SIZE,
+    Features,
+    Sample,
+    as_input,
+    compare,
+    fit_probe,
+    mean_iou,
+    read,
+    resized,
+    scored,
+)
 from PIL import Image
 from sklearn.datasets import load_sample_image
 from sklearn.linear_model import Ridge
@@ -30,8 +41,6 @@ from timm_rope_vit.inference.running import eval_transform
 AUGREG, DINOV2 = "vit_small_patch16_224.augreg_in21k_ft_in1k", "facebook/dinov2-small"
 STRIP = 6
 
-Features = Callable[[Tensor], Tensor]  # (images, 3, height, width) -> (images, rows, columns, width)
-
 
 def distilled(folder: Path, source: str, photos: Any, **options: Any) -> Any:
     """With the default settings. An earlier result in `folder` is used again."""
@@ -44,14 +53,6 @@ def distilled(folder: Path, source: str, photos: Any, **options: Any) -> Any:
     return model
 
 
-def compare(title: str, score: Callable[[Tensor], float], before: Tensor, after: Tensor) -> None:
-    draws = torch.randint(len(before), (1000, len(before)), generator=torch.Generator().manual_seed(0))
-    low, high = np.percentile([score(after[draw]) - score(before[draw]) for draw in draws], (2.5, 97.5))
-    print(
-        f"{title}: {score(before):.1f} -> {score(after):.1f} ({low:+.1f} to {high:+.1f}), n={len(before)}", flush=True
-    )
-
-
 def position_left(maps: Tensor) -> float:
     """The R squared of a linear probe for a patch's row and column, fitted on half of the images."""
     maps = maps - maps.mean(dim=(1, 2), keepdim=True)  # what a whole image shares would only let the probe overfit
@@ -61,34 +62,17 @@ def position_left(maps: Tensor) -> float:
 
 
 @torch.no_grad()
-def study_imagenet(photos: Path, folder: Path, source: str, rope: str | None) -> None:
+def study_imagenet(photos: Path, folder: Path, source: str, **options: Any) -> None:
     """Of every five photos, three are distilled on and two are scored."""
     files = sorted(photos.glob("*.JPEG"))
     labels = torch.tensor([index for index in range(len(files)) if index % 5 > 2])
-    student = distilled(folder, source, [file for index, file in enumerate(files) if index % 5 <= 2], rope=rope)
+    student = distilled(folder, source, [file for index, file in enumerate(files) if index % 5 <= 2], **options)
     transform = eval_transform(student)
     images = torch.stack([transform(read_image(files[index], 3)) for index in labels])
     models = timm_rope_vit.convert(source), student
     hits = [torch.cat([model(batch).argmax(dim=1) for batch in images.split(16)]) == labels for model in models]
     compare("Top-1", lambda hit: 100 * hit.float().mean().item(), *hits)
     print("Position left: {:.2f} -> {:.2f}".format(*(position_left(dense_features(m)(images[::6])) for m in models)))
-
-
-def fit_probe(features: Features, samples: list[Sample]) -> Tensor:
-    """Ridge regression from each patch's features to the shares of the classes in it."""
-    inputs, targets = [], []
-    for image, labels in samples:
-        (patches,) = features(image[None])
-        planes = F.one_hot(labels.long(), VOID + 1)[..., :VOID].movedim(-1, 0).double()
-        inputs.append(F.pad(patches.flatten(0, 1), (0, 1), value=1.0).double())
-        targets.append(F.adaptive_avg_pool2d(planes, patches.shape[:2]).flatten(1).t())
-    x, y = torch.cat(inputs), torch.cat(targets)
-    return torch.linalg.solve(x.t() @ x + 1e-3 * len(x) * torch.eye(x.shape[1]), x.t() @ y).float()
-
-
-def scored(maps: Tensor, probe: Tensor, samples: list[Sample]) -> Tensor:
-    pairs = [(patches, labels) for patches, (_, labels) in zip(maps, samples, strict=True)]
-    return confusions(lambda patches: (patches @ probe[:-1] + probe[-1]).movedim(-1, 0), pairs)
 
 
 def pixel_accuracy(counts: Tensor) -> float:
@@ -127,7 +111,7 @@ def random_crops(samples: list[Sample], count: int, seed: int) -> list[Sample]:
 
 
 @torch.no_grad()
-def study_camvid(camvid: Path, folder: Path, frames: int, tiles: bool) -> None:
+def study_camvid(camvid: Path, folder: Path, frames: int) -> None:
     """The source is DINOv2-S in windows of 37, and the student is distilled on CamVid's training frames."""
     student = dense_features(distilled(folder, DINOV2, camvid / "train"))
     source = dense_features(timm_rope_vit.convert(DINOV2, window_size=37))
@@ -142,16 +126,6 @@ def study_camvid(camvid: Path, folder: Path, frames: int, tiles: bool) -> None:
         return maps
 
     student_maps = timed("student", student)
-    if tiles:
-        tile_maps, counts = timed("tiles", in_tiles(source)), [0, 0]
-        for seed in range(3):  # the probe's crops move the score, so sum over several draws
-            crops = random_crops(train, 100, seed)
-            counts[0] += scored(tile_maps, fit_probe(source, crops), test)
-            counts[1] += scored(student_maps, fit_probe(student, crops), test)
-        compare("mIoU, source in tiles -> student", mean_iou, *counts)
-        compare("Pixel accuracy, source in tiles -> student", pixel_accuracy, *counts)
-        return
-
     alone = []
     for name, features in (("source", source), ("student", student)):
         maps = student_maps if features is student else timed(name, features)
@@ -163,6 +137,14 @@ def study_camvid(camvid: Path, folder: Path, frames: int, tiles: bool) -> None:
         print(f"Position left in the {name}: {position_left(maps[::4]):.2f}")
     compare("mIoU alone, source -> student", mean_iou, *alone)
     compare("Pixel accuracy alone, source -> student", pixel_accuracy, *alone)
+
+    tile_maps, counts = timed("tiles", in_tiles(source)), [0, 0]
+    for seed in range(3):  # the probe's crops move the score, so sum over several draws
+        crops = random_crops(train, 100, seed)
+        counts[0] += scored(tile_maps, fit_probe(source, crops), test)
+        counts[1] += scored(student_maps, fit_probe(student, crops), test)
+    compare("mIoU, source in tiles -> student", mean_iou, *counts)
+    compare("Pixel accuracy, source in tiles -> student", pixel_accuracy, *counts)
 
 
 @torch.no_grad()
@@ -183,16 +165,17 @@ def draw_features(camvid: Path, folder: Path, file: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=("imagenet", "camvid", "camvid-tiles", "picture"))
+    parser.add_argument("study", choices=("imagenet", "camvid", "picture"))
     parser.add_argument("data", type=Path, help="PHOTOS or CAMVID")
     parser.add_argument("folder", type=Path, help="where the distilled model is kept")
     parser.add_argument("--source", default=AUGREG, help="an ImageNet classifier (default: %(default)s)")
     parser.add_argument("--rope", choices=("axial", "mixed"))
+    parser.add_argument("--steps", type=int, default=500, help="for imagenet (default: %(default)s)")
     parser.add_argument("--frames", type=int, default=102, help="of CamVid's test split (default: %(default)s)")
     args = parser.parse_args()
     if args.study == "imagenet":
-        study_imagenet(args.data, args.folder, args.source, args.rope)
+        study_imagenet(args.data, args.folder, args.source, rope=args.rope, steps=args.steps)
     elif args.study == "picture":
         draw_features(args.data, args.folder, args.folder.with_suffix(".jpg"))
     else:
-        study_camvid(args.data, args.folder, args.frames, tiles=args.study == "camvid-tiles")
+        study_camvid(args.data, args.folder, args.frames)

@@ -13,6 +13,7 @@ from torchvision.transforms import ToTensor
 
 from timm_rope_vit import convert, distil, export
 from timm_rope_vit.conversion import resuming
+from timm_rope_vit.conversion.rope_fit import _add_waves, _amplitudes, _sort_channels
 from timm_rope_vit.conversion.table_fit import fit_tables
 from timm_rope_vit.data.crops import Crops, hold_out
 from timm_rope_vit.formats.notes import read_note
@@ -61,6 +62,31 @@ def test_the_fit_finds_the_table_that_a_teacher_has():
     fit_tables(student, teacher, x)
     assert_close(student(x), teacher(x), rtol=0, atol=0.01)
     assert student.blocks[0].attn.fused_attn
+
+
+@torch.no_grad()
+def test_sorting_a_heads_channels_keeps_its_output_and_puts_the_strongest_first():
+    attn, x, order = convert(plain_vit()).blocks[0].attn, torch.randn(8, 17, 32), torch.randperm(8)
+    expected = attn(x, [4, 4])
+    _sort_channels(attn, x, order)
+    assert_close(attn(x, [4, 4]), expected, rtol=0, atol=1e-4)
+    q, k, _ = attn.qkv(x).view(-1, 3, 2, 8, 2).square().mean(dim=0)
+    assert ((q * k).sum(dim=2)[:, order].diff() < 0).all()
+
+
+@torch.no_grad()
+def test_a_table_that_is_made_of_ropes_waves_is_reproduced():
+    with_table, with_rope = (small(name).blocks[0].attn for name in ("vit_relbias_tiny", "vit_rope_axial_tiny"))
+    dy, dx = torch.meshgrid(*[torch.arange(-3.0, 4)] * 2, indexing="ij")
+    with_table.rel_bias.table.copy_(torch.stack(((dx - 0.5).cos() + 0.5 * dy.sin(), -(dy + 1).cos())))
+    with_table.qkv.weight[:64], with_table.qkv.bias[:64] = 0, 0
+    with_table.rel_bias.prefix.fill_(-1e4)
+    with_rope.load_state_dict(with_table.state_dict(), strict=False)
+    pairs = torch.tensor([0, 4])
+    amplitudes = _amplitudes(with_table.rel_bias.table, with_rope.rope.freqs[:, 0, pairs].flip(0), [4, 4])
+    _add_waves(with_rope, pairs, amplitudes / with_rope.scale)
+    x, mask = torch.randn(2, 17, 32), torch.arange(17) > 0
+    assert_close(with_rope(x, [4, 4], mask[None])[:, 1:], with_table(x, [4, 4])[:, 1:], rtol=0, atol=0.02)
 
 
 @pytest.mark.parametrize(

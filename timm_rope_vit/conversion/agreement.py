@@ -10,7 +10,7 @@ from torch import Tensor
 from ..hub.tasks import task_of
 
 _POOLED_WEIGHT = 0.3
-_LOGITS_WEIGHT = 0.2
+_LOGITS_WEIGHT = 0.35
 
 
 class Outputs(NamedTuple):
@@ -35,10 +35,7 @@ def loss_of(student: Any, ours: Outputs, theirs: Outputs) -> Tensor:
     loss = 1 - _cosine(ours.patches, theirs.patches) + _POOLED_WEIGHT * (1 - _cosine(ours.pooled, theirs.pooled))
     for own, wanted in zip(ours.inner, theirs.inner, strict=True):
         loss = loss + (1 - _cosine(own, wanted, dim=1)) / len(ours.inner)
-    if _classifies(student):
-        log_own, log_wanted = ours.logits.log_softmax(dim=-1), theirs.logits.log_softmax(dim=-1)
-        return loss + _LOGITS_WEIGHT * F.kl_div(log_own, log_wanted, reduction="batchmean", log_target=True)
-    if student.num_classes > 0:
+    if student.num_classes > 0:  # a divergence of the probabilities would let a few crops drown the rest
         return loss + _LOGITS_WEIGHT * F.mse_loss(ours.logits, theirs.logits) / (theirs.logits.square().mean() + 1e-6)
     return loss
 

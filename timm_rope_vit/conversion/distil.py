@@ -3,7 +3,7 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from ..ops.paths import CPU_HAS_BF16
 from .agreement import agreement, loss_of, outputs_of
 from .convert import convert
 from .resuming import Progress
+from .rope_fit import fit_rope
 from .student import new_student, open_teacher, take_later_options
 from .table_fit import fit_tables
 
@@ -99,18 +100,19 @@ def _train(
 ) -> None:
     """The student stays in eval mode: dropout would only move it away from the teacher."""
     device, is_vit = next(student.parameters()).device, hasattr(student, "blocks")
-    has_new_tables = is_vit and not student.pads_windows and model_arguments(student)["rel_bias"] == "table"
-    rates = _RATES_AFTER_A_FIT if has_new_tables else _RATES
+    fit = _fit_for(student, teacher) if is_vit else None
+    rates = _RATES_AFTER_A_FIT if fit is fit_tables else _RATES
     optimizer = torch.optim.AdamW(
         _parameter_groups(student, rates), weight_decay=0.0, fused=device.type in ("cpu", "cuda")
     )
     progress = Progress(file, student, optimizer, settings)
     done = progress.load()
-    if has_new_tables and done == 0:
+    if fit and done == 0:
         count = max(1, min(32, _FIT_PAIRS // student.patch_embed.num_patches**2))
-        fit_tables(student, teacher, next(_batches(crops, range(count), count, device)))
-    # Without a fit the student starts far off, and the inner blocks show it the way.
-    blocks = list(range(2, len(student.blocks) - 1, 3)) if is_vit and not has_new_tables else []
+        fit(student, teacher, next(_batches(crops, range(count), count, device)))
+    # The inner blocks show the way to a student that starts far off, or whose head reads few of the last tokens.
+    is_guided = is_vit and (fit is not fit_tables or student.num_classes > 0)
+    blocks = list(range(2, len(student.blocks) - 1, 3)) if is_guided else []
 
     batches = _batches(crops, range(done * batch_size, steps * batch_size), batch_size, device)
     for step, images in enumerate(tqdm(batches, "Distilling", steps, initial=done, disable=None), done):
@@ -126,6 +128,18 @@ def _train(
         optimizer.step()
         optimizer.zero_grad()
         progress.save_if_due(step + 1)
+
+
+def _fit_for(student: Any, teacher: Any) -> Callable[[Any, Any, Tensor], None] | None:
+    """How a ViT's new encoding can start near the teacher, without gradients."""
+    ours, theirs = model_arguments(student), model_arguments(teacher)
+    if student.pads_windows:
+        return None
+    if ours["rel_bias"] == "table":
+        return fit_tables
+    is_plain = theirs["rope"] == theirs["rel_bias"] == "none" and theirs["abs_pos"] and not ours["abs_pos"]
+    has_linear_heads = ours["qkv_bias"] and not (ours["qk_norm"] or ours["cosine_attn"])
+    return fit_rope if is_plain and has_linear_heads and ours["rope"] in ("axial", "mixed") else None
 
 
 def _parameter_groups(student: nn.Module, rates: dict[str, float]) -> list[dict[str, Any]]:
