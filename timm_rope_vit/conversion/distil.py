@@ -31,9 +31,12 @@ _HELD_OUT_CROPS = 32
 _FIT_PAIRS = 32 * 257**2  # of tokens, in the crops that the tables are fitted on
 _WARM_UP_SHARE = 0.05
 _POOR_AGREEMENT = 0.8
-# Learning rates, by the first of these parts that a parameter's name has.
-_RATES_AFTER_A_FIT = {".rel_bias.": 3e-2, "": 3e-5}
-_RATES = {".rel_bias.table": 3e-2, ".rope.": 3e-3, ".qkv.": 3e-4, "": 7e-5}
+# Learning rates after each kind of fit, by the first of these parts that a parameter's name has.
+_RATES: dict[Any, dict[str, float]] = {
+    fit_tables: {".rel_bias.": 3e-2, "": 3e-5},
+    fit_rope: {".rope.": 3e-3, ".qkv.bias": 1e-2, ".qkv.": 2e-4, "": 4e-5},
+    None: {".rel_bias.table": 3e-2, ".rope.": 3e-3, ".qkv.": 3e-4, "": 7e-5},
+}
 
 
 def distil(
@@ -101,9 +104,8 @@ def _train(
     """The student stays in eval mode: dropout would only move it away from the teacher."""
     device, is_vit = next(student.parameters()).device, hasattr(student, "blocks")
     fit = _fit_for(student, teacher) if is_vit else None
-    rates = _RATES_AFTER_A_FIT if fit is fit_tables else _RATES
     optimizer = torch.optim.AdamW(
-        _parameter_groups(student, rates), weight_decay=0.0, fused=device.type in ("cpu", "cuda")
+        _parameter_groups(student, _RATES[fit]), weight_decay=0.0, fused=device.type in ("cpu", "cuda")
     )
     progress = Progress(file, student, optimizer, settings)
     done = progress.load()
