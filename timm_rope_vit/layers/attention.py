@@ -16,7 +16,7 @@ from ..ops.modes import leaf
 from ..ops.position import Position, position_terms
 from ..ops.tiles import without_tiles
 from .checks import Device
-from .cosine import Cosine
+from .cosine import Cosine, FixedKeyBias
 from .encoding import angles_of_tokens, angles_on_grid, scripted_grid, table_on_grid
 
 
@@ -76,7 +76,8 @@ class Attention(nn.Module):
         self.scale = float(scale) if scale is not None else 1.0 if cosine else self.head_dim**-0.5
         self.num_prefix_tokens = num_prefix_tokens
         self.fused_attn = use_fused_attn()  # as in timm, false sends the weights through `attn_drop`
-        self.qkv = nn.Linear(dim, 3 * dim, bias=qkv_bias, **dd)
+        linear = FixedKeyBias if cosine and qkv_bias and rope is None else nn.Linear
+        self.qkv = linear(dim, 3 * dim, bias=qkv_bias, **dd)
         self.q_norm = norm_layer(self.head_dim, **dd) if qk_norm else None
         self.k_norm = norm_layer(self.head_dim, **dd) if qk_norm else None
         self.cosine = Cosine(num_heads, **dd) if cosine else None

@@ -25,6 +25,14 @@ class Cosine(nn.Module):
         nn.init.constant_(self.logit_scale, math.log(10))
 
 
+class FixedKeyBias(nn.Linear):
+    """A `qkv` that does not learn k's bias. SwinV2 has none, and a cosine, unlike a product, would not cancel it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.bias.chunk(3)
+        return nn.functional.linear(x, self.weight, torch.cat((q, k.detach(), v)))
+
+
 @leaf
 def _length(x: Tensor) -> Tensor:
     x = x.float() if x.dtype == torch.float16 else x  # the floor, which padding needs, would round to zero
