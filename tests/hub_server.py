@@ -94,6 +94,8 @@ class Handler(BaseHTTPRequestHandler):
             file = line["value"]
             if line["key"] == "file":
                 self.server.files[repo, file["path"]] = base64.b64decode(file["content"])
+            elif line["key"] == "deletedFile":
+                del self.server.files[repo, file["path"]]
             elif line["key"] == "lfsFile":
                 self.server.files[repo, file["path"]] = self.server.blobs[file["oid"]]
         return self.reply({"commitOid": COMMIT, "commitUrl": f"{self.server.url}/{repo}/commit/{COMMIT}"})

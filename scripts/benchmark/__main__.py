@@ -1,8 +1,10 @@
 """Our models beside timm's: time as medians of paired ratios, and peak memory. Prints Markdown."""
 
 import argparse
+import os
 import re
 import statistics
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +15,7 @@ from cases import COUNTED, Case, cpu_cases, cuda_cases, describe_size
 from counts import counts_table
 from growth import growth_table, measure_growth, plot_growth
 from measure import interleaved, matmul_gflops, peak_memory
-from workloads import Workload
+from workloads import ONNX_FOLDER, Workload
 
 from timm_rope_vit import set_attention_backend
 from timm_rope_vit.ops.paths import CPU_HAS_BF16
@@ -23,6 +25,7 @@ CUDA_START_LIMIT = 360  # seconds after which no case starts, so that a GPU run 
 
 def label(workload: Workload) -> str:
     kernels = [name for name in (workload.backend, workload.rotation) if name not in ("auto", "torch")]
+    kernels += ["onnxruntime"] * workload.onnx
     return " + ".join([workload.model, *kernels]) + f", {describe_size(workload)}"
 
 
@@ -85,4 +88,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.setdefault(ONNX_FOLDER, scratch)
+        main()

@@ -58,6 +58,7 @@ class Case:
         w = self.baseline
         words = [self.quantity, describe_size(w), f"batch {w.batch}", "training" if w.train else "inference"]
         words += ["bf16"] * w.bf16 + ["compiled"] * w.compiled + ["no RoPE"] * (w.arguments.get("rope") == "none")
+        words += ["ONNX"] * self.others[0].onnx
         return ", ".join(words) + f", over {w.model}"
 
 
@@ -92,6 +93,17 @@ def cpu_cases(has_bf16: bool) -> Iterator[Case]:
     for train in (False, True):
         yield compare("memory", Workload(ROPE_VITS[0], 1024, 1, train, compiled=True), "vit_relbias_small")
     yield from volume_cases()
+    yield from onnx_cases()
+
+
+def onnx_cases() -> Iterator[Case]:
+    """timm's models take free sizes only if asked, and its Swin is then exported for one size all the same."""
+    rivals = {TIMM_ROPE_VITS[0]: ROPE_VITS[:1], TIMM_ROPE_VITS[1]: ROPE_VITS[1:], TIMM_SWIN: SWINS[1:]}
+    for (theirs, ours), batch in product(rivals.items(), (1, 8)):
+        yield compare("time", Workload(theirs, batch=batch, onnx=True, arguments={"dynamic_img_size": True}), *ours)
+    for size in (518, 784, 1036):
+        eager = Workload(WINDOWED_DINOV2, size, 1)
+        yield Case("memory", eager, (replace(eager, onnx=True),))
 
 
 def naflex_cases(bf16: bool) -> Iterator[Case]:

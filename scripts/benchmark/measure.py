@@ -46,6 +46,8 @@ def peak_memory(workload: Workload, device: str) -> tuple[float, float]:
     """Megabytes at the peak of building the model and running a step, and that step's seconds."""
     if device == "cuda":  # the allocator counts exactly, and a new process would cost more than the step
         return _peak_allocated(workload)
+    if workload.onnx:
+        workload.exported()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_peak_resident, workload).result()
 

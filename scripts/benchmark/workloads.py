@@ -1,7 +1,9 @@
 """One step of work, described by plain values so that a fresh process can rebuild it."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -9,9 +11,12 @@ import torch
 from torch import Tensor
 
 import timm_rope_vit
+from timm_rope_vit.conversion.to_onnx import write_graph
+from timm_rope_vit.hub.onnx_session import open_session
 
 Step = Callable[[], object]
 
+ONNX_FOLDER = "BENCHMARK_ONNX_FOLDER"  # an environment variable
 NAFLEX_GRIDS = [(16, 16), (12, 21), (21, 12), (10, 25), (14, 18), (18, 14), (13, 13), (8, 24)]  # in 256 slots
 
 
@@ -26,10 +31,22 @@ class Workload:
     backend: str = "auto"
     rotation: str = "torch"
     naflex: bool = False  # a batch of mixed shapes, in place of images
+    onnx: bool = False  # exported as `--format onnx` does, and run in onnxruntime
     padded: bool = False  # counted with `image_sizes`
     arguments: dict[str, Any] = field(default_factory=dict)
 
+    def exported(self) -> Path:
+        """The file is kept for the run, so that a fresh process need not export it again."""
+        file = Path(os.environ[ONNX_FOLDER], f"{self.model}.onnx")
+        if not file.exists():
+            model = timm.create_model(self.model, **self.arguments).eval()
+            write_graph(model, file, model.pretrained_cfg["input_size"], {})
+        return file
+
     def build(self, device: str) -> Step:
+        if self.onnx:
+            session, images = open_session(self.exported()), torch.randn(self.batch, 3, self.size, self.size).numpy()
+            return lambda: session.run(None, {"images": images})
         torch.manual_seed(0)
         model = timm.create_model(self.model, img_size=self.size, drop_path_rate=0.0, device=device, **self.arguments)
         model.train(self.train)

@@ -166,8 +166,6 @@ def test_other_heads_are_left_out_or_refused_by_name():
         convert(build("beit-shared", "BeitForMaskedImageModeling"))
     with pytest.raises(ValueError, match="distillation head"):
         convert(build("deit", "DeiTForImageClassificationWithTeacher"))
-    with pytest.raises(ValueError, match="SwinBackbone"):
-        convert(build("swin", "SwinBackbone"))
 
 
 @pytest.mark.parametrize(("size", "reason"), [(20, "attends to its padding"), ([16, 32], "does not shift")])

@@ -113,3 +113,13 @@ def test_a_truncated_file_never_replaces_a_good_one(hub, push, folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:-100])
     code, _, err = push("--overwrite")
     assert (code, "damaged" in err, hub.files) == (1, True, before)
+
+
+@pytest.mark.parametrize("format", ["timm", pytest.param("onnx", marks=pytest.mark.ci)])
+def test_another_format_replaces_the_pushed_one_whole(format, hub, push, folder, cli, tmp_path):
+    assert push()[0] == 0
+    assert cli("export", tmp_path / "run", folder, "--format", format, "--overwrite")[0] == 0
+    assert push("--overwrite")[0] == 0
+    assert {name for _, name in hub.files} == set(contents(folder))
+    assert hub.files["me/drinks", "config.json"] == (folder / "config.json").read_bytes()
+    assert (b"hf-hub:me/drinks" in hub.files["me/drinks", "README.md"]) == (format == "timm")

@@ -3,28 +3,12 @@
 import json
 import shutil
 import sys
-from importlib.metadata import PathDistribution, distribution
+from importlib.metadata import PathDistribution
 from zipfile import Path as ZipPath
 
 import pytest
-from packaging.requirements import Requirement
+from environments import link, new_environment, required_by
 from support import ROOT, run
-
-
-def required_by(package, extras=(), seen=None):
-    """The installed distributions that `package` needs, directly or not."""
-    seen = set() if seen is None else seen
-    for needed in map(Requirement, package.requires or ()):
-        applies = not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *extras))
-        if applies and (key := (needed.name, frozenset(needed.extras))) not in seen:
-            seen.add(key)
-            yield (found := distribution(needed.name))
-            yield from required_by(found, needed.extras, seen)
-
-
-def new_environment(folder):
-    run(sys.executable, "-m", "venv", "--without-pip", folder)
-    return [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-compile"]
 
 
 def assert_works(env):
@@ -42,7 +26,6 @@ def assert_works(env):
 
 @pytest.mark.ci
 def test_the_wheel_works_with_only_what_it_declares(tmp_path):
-    """Its dependencies are linked in from this environment, so PyTorch is neither downloaded nor copied."""
     source = tmp_path / "source"  # building writes into the source tree
     for folder in ("timm_rope_vit", "configs"):
         shutil.copytree(ROOT / folder, source / folder)
@@ -52,12 +35,8 @@ def test_the_wheel_works_with_only_what_it_declares(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
 
     install = new_environment(env := tmp_path / "env")
-    (site_packages,) = env.glob("lib/*/site-packages")
     (metadata,) = (entry for entry in ZipPath(wheel).iterdir() if entry.name.endswith(".dist-info"))
-    for package in required_by(PathDistribution(metadata)):
-        for name in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
-            if not (site_packages / name).is_symlink():
-                (site_packages / name).symlink_to(package.locate_file(name))
+    site_packages = link(env, required_by(PathDistribution(metadata)))
     assert not (site_packages / "transformers").exists()
     run(*install, "--no-index", wheel)
     assert_works(env)

@@ -10,6 +10,7 @@ from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 from torchvision.models.feature_extraction import create_feature_extractor
 
+import timm_rope_vit
 from timm_rope_vit import attention_maps, register_encoding, set_attention_backend
 from timm_rope_vit.layers import registry
 
@@ -194,3 +195,32 @@ def test_resizing_keeps_which_of_sams_tables_train():
     bias.columns.requires_grad_(False)
     model.set_input_size(24)
     assert (len(bias.rows), bias.rows.requires_grad, bias.columns.requires_grad) == (11, True, False)
+
+
+@pytest.mark.parametrize("output_stride", [8, 16, 32])
+def test_a_pyramid_is_no_coarser_than_its_output_stride(output_stride, tmp_path):
+    options = {"pyramid": True, "features_only": True}
+    model, x = small("vit_rope_axial_tiny", output_stride=output_stride, **options), torch.randn(1, 3, 64, 96)
+    strides = [min(stride, output_stride) for stride in (4, 8, 16, 32)]
+    assert model.feature_info.reduction() == strides
+    assert [y.shape[2:] for y in model(x)] == [(64 // stride, 96 // stride) for stride in strides]
+    small("vit_rope_axial_tiny", **options).load_state_dict(model.state_dict())
+    timm_rope_vit.export(model, tmp_path / "m")
+    assert_close(timm.create_model(f"local-dir:{tmp_path}/m", pretrained=True).eval()(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("swin_relbias_tiny", "no dilated form"), ("vit_rope_axial_tiny", "pass pyramid=True")]
+)
+def test_other_models_say_why_they_have_no_output_stride(name, reason):
+    with pytest.raises(ValueError, match=reason):
+        small(name, features_only=True, output_stride=16)
+
+
+def test_a_swin_with_pyramid_gives_the_same_maps_channels_first(tmp_path):
+    model, x = small("swin_rope_mixed_tiny"), torch.randn(1, 3, 24, 40)
+    timm_rope_vit.export(model, tmp_path / "last")
+    timm_rope_vit.export(timm_rope_vit.convert(model, pyramid=True), tmp_path / "first")
+    last, first = (timm.create_model(f"local-dir:{tmp_path}/{n}", True, features_only=True) for n in ("last", "first"))
+    assert [y.shape for y in last(x)] == [(1, 12, 20, 16), (1, 6, 10, 32)]
+    assert_close(first.eval()(x), [y.movedim(-1, 1) for y in last.eval()(x)])

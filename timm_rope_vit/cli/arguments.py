@@ -10,6 +10,15 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="where the model runs, such as cuda (default: %(default)s)")
 
 
+def add_format(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format",
+        choices=("timm-rope-vit", "timm", "onnx"),
+        default="timm-rope-vit",
+        help="timm and onnx run without this package (default: %(default)s)",
+    )
+
+
 def add_images(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument("images", nargs="+", metavar="image", help="a file of at most 120 megapixels, or a folder")

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from .arguments import positive
+from .arguments import add_format, positive
 
 OPTIONS = ["rope", "rel_bias", "abs_pos", "coords", "window_size", "global_attn_indexes", "pyramid", "in_chans"]
 
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("out", type=Path, help="the folder to write")
     add_options(parser)
+    add_format(parser)
     parser.add_argument(
         "--patch-size",
         type=positive,
@@ -39,16 +40,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit import convert
+    from timm_rope_vit.conversion.export import saver
     from timm_rope_vit.hub.folder import check_destination
 
+    save = saver(args.format)
     check_destination(args.out, args.overwrite)
     options = {name: getattr(args, name) for name in OPTIONS}
     model = convert(args.source, **options, patch_size=args.patch_size, exact=not args.inexact)
-    write(model, args, "Converted", _outcome(args))
+    write(model, save, args, "Converted", _outcome(args))
     return 0
 
 
-def write(model: Any, args: argparse.Namespace, verb: str, outcome: str) -> None:
+def write(model: Any, save: Any, args: argparse.Namespace, verb: str, outcome: str) -> None:
     from timm_rope_vit.conversion.timm_parts import drop_rates
     from timm_rope_vit.formats.notes import read_note
     from timm_rope_vit.hub.card import Provenance, as_text
@@ -58,8 +61,10 @@ def write(model: Any, args: argparse.Namespace, verb: str, outcome: str) -> None
     base_model = None if folder.is_dir() else read_note(model.pretrained_cfg, "base_model")
     origin = base_model or folder.resolve().name  # never the whole local path
     summary = f"{verb} from {as_text(origin)}. {outcome}"
-    write_folder(model, args.out, Provenance(summary), overwrite=args.overwrite, rates=drop_rates(model))
+    usage = write_folder(model, args.out, Provenance(summary), save, overwrite=args.overwrite, rates=drop_rates(model))
     print(f"Wrote and verified {args.out}, a {model.pretrained_cfg['architecture']}. {outcome}")
+    if usage.sizes:
+        print(f"The export needs no plugin. {usage.sizes}")
 
 
 def _outcome(args: argparse.Namespace) -> str:

@@ -25,14 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit import distil
     from timm_rope_vit.formats.notes import read_note
-    from timm_rope_vit.hub.folder import check_destination
+    from timm_rope_vit.hub.folder import check_destination, save_own
 
     check_destination(args.out, args.overwrite)
     out = args.out.resolve()
     checkpoint = out.with_name(f"{out.name}.unfinished.safetensors")
     options = {name: getattr(args, name) for name in (*_SETTINGS, *convert.OPTIONS)}
     model: Any = distil(args.source, args.photos, checkpoint=checkpoint, **options)
-    convert.write(model, args, "Distilled", "Its outputs approximate the source's.")
+    convert.write(model, save_own, args, "Distilled", "Its outputs approximate the source's.")
     print(read_note(model.pretrained_cfg, "distilled"))
     checkpoint.unlink(missing_ok=True)
     return 0

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from . import push
-from .arguments import add_device
+from .arguments import add_device, add_format
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-check", action="store_true", help="do not score the model again; the card then states no score"
     )
+    add_format(parser)
     add_device(parser)
     parser.add_argument("--push", metavar="USER/REPO", help="upload the folder to the Hugging Face Hub")
     push.add_options(parser)
@@ -35,9 +36,12 @@ def run(args: argparse.Namespace) -> int:
         validate_repo_id(args.push)
     elif args.public:
         raise ValueError("--public applies to an upload; add --push USER/REPO.")
-    options = {name: getattr(args, name) for name in ("data", "labels", "task", "license", "device", "overwrite")}
-    file, provenance = export_run(args.run, args.out, check=not args.no_check, **options)
+    names = ("data", "labels", "task", "license", "device", "overwrite", "format")
+    options = {name: getattr(args, name) for name in names}
+    file, provenance, usage = export_run(args.run, args.out, check=not args.no_check, **options)
     print(f"Wrote {args.out} from {file.name}. {provenance.summary}")
+    if usage.sizes:
+        print(usage.sizes)
     if score := provenance.score:
         print(f"The card states a {score.metric} of {score.value:.2f} on the validation images. {score.check}")
     if args.push:

@@ -61,7 +61,7 @@ def convert(
             that fits one window gives the source's output, so this is exact if the source's `img_size` fits.
             Changing the window of a Swin or of SAM is never exact.
         global_attn_indexes: The blocks of a ViT that have no windows.
-        pyramid: True makes `features_only` give a ViT's maps at strides 4, 8, 16 and 32, once it is saved.
+        pyramid: True makes `features_only` give channels-first maps at strides 4, 8, 16 and 32, once it is saved.
         patch_size: (depth, height, width) inflates an image model into one for clips and volumes. With the
             source's own height and width, a still clip that is one patch deep gives the image's output.
             `rope` then defaults to `"mixed"`, which learns the new axis.
@@ -147,8 +147,8 @@ def _inflated_patch(source: Description, patch_size: Sequence[int] | None) -> tu
 
 
 def _check_layout(source: Description, layout: Args) -> None:
-    if source.backbone == "swin" and (names := sorted(set(layout) - {"window_size"})):
-        raise ValueError(f"Leave out {' and '.join(names)}: a Swin is a pyramid already, and has no global blocks.")
+    if source.backbone == "swin" and "global_attn_indexes" in layout:
+        raise ValueError("Leave out global_attn_indexes: a Swin has no global blocks.")
     if layout.get("global_attn_indexes") and not (source.args | layout).get("window_size"):
         raise ValueError("Without windows every block is global. Pass window_size too, or no global_attn_indexes.")
 

@@ -16,7 +16,7 @@ from ..models.backbone import Backbone
 from ..models.features import Features
 from .description import Description
 from .from_torchvision import describe_video_swin
-from .timm_parts import activation, carried_cfg, drop_rates, shared_args
+from .timm_parts import activation, carried_cfg, drop_rates, only, shared_args
 from .timm_vit import VITS, describe_vit
 
 
@@ -44,13 +44,13 @@ def _swin(model: Any) -> Description:
     stages = [list(stage.blocks) for stage in model.layers]
     blocks = [block for stage in stages for block in stage]
     args = shared_args(model, stages[0])
-    require(not any(block.always_partition for block in blocks), "always_partition")
     require(stages[0][0].attn.proj.in_features == args["embed_dim"], "head_dim")
     args |= {
         "global_pool": model.head.global_pool.pool_type,
         "depths": [len(stage) for stage in stages],
         "num_heads": [stage[0].attn.num_heads for stage in stages],
         "window_size": [tuple(stage[0].window_size) for stage in stages],
+        "always_partition": only({block.always_partition for block in blocks}, "always_partition"),
         "rel_bias": "table",
         "abs_pos": False,
         "qkv_bias": blocks[0].attn.qkv.bias is not None,

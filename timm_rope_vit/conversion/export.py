@@ -11,15 +11,19 @@ from torch import nn
 from ..data.labels import names_in_order
 from ..formats.notes import without_head
 from ..hub.card import Provenance
-from ..hub.folder import check_destination, write_folder
+from ..hub.folder import Save, check_destination, save_own, write_folder
 from ..hub.naflex import max_seq_len_of
+from ..hub.onnx_session import check_onnx_packages
 from ..hub.tasks import task_of
 from ..hub.training import record_training
 from ..layers.checks import check_choice
 from ..models.backbone import Backbone
 from ..models.features import backbone_of
 from .from_trainer import bare_model
+from .to_onnx import save_for_onnx
+from .to_timm import save_for_timm
 
+_SAVERS: dict[str, Save] = {"timm-rope-vit": save_own, "timm": save_for_timm, "onnx": save_for_onnx}
 _CROP_KEYS = ("input_size", "crop_pct", "crop_mode")
 _DATA_KEYS = (*_CROP_KEYS, "mean", "std", "interpolation", "max_seq_len")
 _DATA_CHOICES = {
@@ -37,6 +41,7 @@ def export(
     data_config: Mapping[str, Any] | None = None,
     license: str | None = None,
     overwrite: bool = False,
+    format: str = "timm-rope-vit",
 ) -> None:
     """Write the weights, config and card that `timm.create_model("local-dir:FOLDER")` and the commands take.
 
@@ -55,7 +60,9 @@ def export(
             of one frame, and the depth is that of its `img_size`.
         license: The licence to declare. None keeps the one in the model's config.
         overwrite: Replace an earlier export.
+        format: `"timm"` loads in stock timm and transformers, and `"onnx"` in onnxruntime, without this package.
     """
+    save = saver(format)
     check_destination(Path(folder), overwrite)
     model = bare_model(model)
     if not isinstance(backbone_of(model), Backbone):
@@ -69,7 +76,14 @@ def export(
         cfg.update(label_names=_as_names(labels, trained.num_classes), label_descriptions=None)
     cfg["license"] = license or cfg.get("license")
     record_training(trained, task or task_of(trained), data_config)
-    write_folder(trained, Path(folder), Provenance("Saved with `timm_rope_vit.export`."), overwrite=overwrite)
+    write_folder(trained, Path(folder), Provenance("Saved with `timm_rope_vit.export`."), save, overwrite=overwrite)
+
+
+def saver(format: str) -> Save:
+    check_choice("format", format, _SAVERS)
+    if format == "onnx":
+        check_onnx_packages()
+    return _SAVERS[format]
 
 
 def _checked(data_config: Mapping[str, Any], model: Any) -> dict[str, Any]:

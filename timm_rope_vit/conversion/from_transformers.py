@@ -5,13 +5,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from torch import Tensor, nn
 
 from ..formats import FORMATS
 from ..formats.format import Args, Config, Format, Size, State, Target
-from ..formats.loading import summarise
+from ..formats.loading import models_in, summarise
 from ..formats.notes import write_note
 from ..formats.tensors import divides
 from ..formats.transformers.preprocessing import read_preprocessing
@@ -29,14 +30,13 @@ def is_transformers_model(model: nn.Module) -> bool:
 
 
 def describe_saved(repository: Repository, config: Config) -> Description:
-    family = family_of(config)  # before the download
-    return _describe(family, config, repository.weights(), repository)
+    family_of(config)  # before the download
+    return _describe(config, repository.weights(), repository)
 
 
 def describe_live(model: Any) -> Description:
     """The model does not hold its preprocessing and licence, so they come from where it was loaded."""
-    config = model.config.to_dict()
-    return _describe(family_of(config), config, dict(model.state_dict()), origin_of(model.name_or_path))
+    return _describe(model.config.to_dict(), dict(model.state_dict()), origin_of(model.name_or_path))
 
 
 def outputs_to_compare(source: Any, images: Tensor, converted: Any, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,6 +44,8 @@ def outputs_to_compare(source: Any, images: Tensor, converted: Any, x: Tensor) -
     if source.config.model_type.startswith("sam"):
         encoder = getattr(source, "vision_encoder", source)
         return encoder(images, return_dict=True).last_hidden_state, converted.forward_features(x)
+    if backbone := next((module for module in source.modules() if _is_backbone(module)), None):
+        return _maps_to_compare(backbone, images, converted, x)
     if not converted.num_classes:
         tower = source if hasattr(source, "embeddings") else getattr(source, "vision_model", source.base_model)
         outputs = tower(images, return_dict=True)
@@ -56,7 +58,31 @@ def outputs_to_compare(source: Any, images: Tensor, converted: Any, x: Tensor) -
     return source(pixel_values=images, return_dict=True).logits, converted(x)
 
 
+def _is_backbone(module: nn.Module) -> bool:
+    return any(base.__name__ == "BackboneMixin" for base in type(module).__mro__)
+
+
+def _maps_to_compare(backbone: Any, images: Tensor, converted: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The maps of the blocks or stages that a backbone returns. Its index 0 is the stem, which has no map here."""
+    maps = zip(backbone.out_features, backbone(images, return_dict=True).feature_maps, strict=True)
+    theirs = {backbone.stage_names.index(name) - 1: own for name, own in maps if name != "stem"}
+    norm = getattr(backbone.config, "apply_layernorm", False)
+    ours = converted.forward_intermediates(x, list(theirs), norm=norm, intermediates_only=True)
+    prefix = getattr(converted, "num_prefix_tokens", 0)
+    expected = [own if own.ndim == 4 else own[:, prefix:].mT for own in theirs.values()]  # some return tokens
+    return torch.cat([own.flatten() for own in expected]), torch.cat([own.flatten() for own in ours])
+
+
+def _backbone_config(config: Config) -> Config:
+    """A task model's is nested in its own."""
+    nested = config.get("backbone_config") or config
+    if nested["model_type"] == "timm_backbone":
+        raise ValueError(f"This backbone is timm's {nested.get('backbone')}. Convert that model, or use it as it is.")
+    return nested
+
+
 def family_of(config: Config) -> Format:
+    config = _backbone_config(config)
     families = {model_type: family for family in FORMATS for model_type in family.model_types}
     if config["model_type"] not in families:
         raise ValueError(
@@ -75,8 +101,11 @@ def origin_of(name: str) -> Repository | None:
         return None
 
 
-def _describe(family: Format, config: Config, state: State, repository: Repository | None) -> Description:
+def _describe(config: Config, state: State, repository: Repository | None) -> Description:
+    family = family_of(config)
     assert family.read_config and family.backbone
+    if config.get("backbone_config"):
+        config, state = config["backbone_config"], _backbone_state(family, state)
     state = _without_other_heads(state)
     args = family.read_config(config, family.rename(state))
     check_ranges(args)
@@ -109,11 +138,24 @@ def _resize_as_transformers_does(args: Args, size: Size) -> None:
             )
 
 
+def _backbone_state(family: Format, state: State) -> State:
+    found = [(prefix, inner) for prefix, format, inner in models_in(state) if format is family]
+    if len(found) != 1:
+        raise ValueError(f"This model holds {len(found)} backbones of {family.name}. Convert the one module instead.")
+    ((prefix, inner),) = found
+    _warn_of_leaving_out([key.partition(".")[0] for key in state if not key.startswith(prefix)])
+    return inner
+
+
+def _warn_of_leaving_out(keys: list[str]) -> None:
+    if keys:
+        warnings.warn(f"Only a backbone and a classifier come over; this leaves out {summarise(keys)}.", stacklevel=3)
+
+
 def _without_other_heads(state: State) -> State:
     pattern = _OTHER_HEADS + "|layernorm" * ("lm_head.weight" in state)  # that norm belongs to BEiT's masked-image head
     others = [key for key in state if re.match(rf"({pattern})\.", key)]
-    if others:
-        warnings.warn(f"Only a backbone and a classifier come over; this leaves out {summarise(others)}.", stacklevel=2)
+    _warn_of_leaving_out(others)
     return {key: tensor for key, tensor in state.items() if key not in others}
 
 

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from timm.layers import get_device_dtype
-from torch import nn
+from torch import Tensor, nn
 
+from ..hub.folder import model_arguments
+from ..layers.checks import as_size
 from ..models.evaluating import evaluating
 from .from_transformers import is_transformers_model, outputs_to_compare
 
@@ -25,11 +27,26 @@ def verify(source: nn.Module, converted: Any, source_channels: int, is_inflated:
             expected, actual = outputs_to_compare(source, theirs, converted, ours)
         else:
             expected, actual = source(theirs), converted(ours)
-    expected, actual = expected.squeeze().float(), actual.squeeze().float()  # a still clip's map has a depth of one
-    tolerance = max(_TOLERANCE, 16 * torch.finfo(theirs.dtype).eps) * max(1.0, expected.abs().max().item())
-    error = (actual - expected).abs().max().item() if actual.shape == expected.shape else float("inf")
-    if not error <= tolerance:
+    if error := excess_error(expected.squeeze(), actual.squeeze(), theirs.dtype):  # a still clip's map has a depth
         raise ValueError(
             f"The converted model differs from the source by {error:.2g}, so the source does something that its "
             "modules do not show. Remove its hooks and patches, and convert it in float32."
         )
+
+
+def excess_error(expected: Tensor, actual: Tensor, dtype: torch.dtype = torch.float32) -> float:
+    """The largest difference, or zero if rounding in `dtype` explains it."""
+    if actual.shape != expected.shape:
+        return float("inf")
+    error = (actual.float() - expected.float()).abs().max().item()
+    tolerance = max(_TOLERANCE, 16 * torch.finfo(dtype).eps) * max(1.0, expected.abs().max().item())
+    return 0.0 if error <= tolerance else error
+
+
+def other_size(model: Any) -> tuple[int, int, int]:
+    """An input at which every rule for other sizes shows: lower than the trained one, and wider than any window."""
+    (channels, height, width), (tall, wide) = model.pretrained_cfg["input_size"], model.patch_embed.patch_size
+    args = model_arguments(model)
+    if "depths" not in args and args.get("window_size"):
+        width = max(width, as_size("window_size", args["window_size"])[1] * wide)
+    return channels, (height // tall // 2 + 1) * tall, (width // wide + 3) * wide

@@ -41,7 +41,7 @@ class Format:
     backbone: Literal["vit", "swin"] | None
     evidence: str
     reshape: Callable[[State, Target], State]
-    keys: Mapping[str, str | None] = field(default_factory=dict)
+    keys: Mapping[str, Any] = field(default_factory=dict)
     conventions: tuple[str, ...] = ()
     model_types: tuple[str, ...] = ()
     read_config: Callable[[Config, State], Args] | None = None

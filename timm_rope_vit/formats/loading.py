@@ -100,7 +100,7 @@ def summarise(keys: Iterable[str]) -> str:
 
 def _unwrap(state: State) -> tuple[Format | None, State]:
     """The one model in a checkpoint, and its format. A trainer may have saved it under a prefix such as `model.`."""
-    models = list(_models_in(state, ""))
+    models = list(models_in(state))
     if len(models) > 1:
         raise ValueError(
             f"The checkpoint holds several models, under {' and '.join(repr(prefix) for prefix, *_ in models)}. "
@@ -114,13 +114,13 @@ def _unwrap(state: State) -> tuple[Format | None, State]:
     return found, inner
 
 
-def _models_in(state: State, prefix: str) -> Iterator[tuple[str, Format, State]]:
+def models_in(state: State, prefix: str = "") -> Iterator[tuple[str, Format, State]]:
     if found := next((candidate for candidate in FORMATS if candidate.matches(state)), None):
         yield prefix, found, state
         return
     for child in dict.fromkeys(key[: key.index(".") + 1] for key in state if "." in key):
         inner = {key.removeprefix(child): tensor for key, tensor in state.items() if key.startswith(child)}
-        yield from _models_in(inner, prefix + child)
+        yield from models_in(inner, prefix + child)
 
 
 def _check_axes(state: State, model: Any) -> None:

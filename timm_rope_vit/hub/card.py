@@ -9,9 +9,9 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from ..formats.notes import read_note
 from ..models.backbone import Backbone
-from ..models.features import backbone_of
 from .naflex import max_seq_len_of
 from .tasks import task_of
+from .usage import Usage, input_shape
 
 # The Hub rejects a licence outside its list unless it is declared as "other".
 _HUB_LICENSES = re.compile(
@@ -42,14 +42,14 @@ class Provenance:
     score: Score | None = None  # only ever from held-out images
 
 
-def model_card(model: Backbone, provenance: Provenance, title: str) -> str:
+def model_card(model: Backbone, provenance: Provenance, usage: Usage, title: str) -> str:
     """The card of a folder whose name is `title`."""
     cfg: Any = model.pretrained_cfg
-    input_facts, usage = _input_and_usage(model, f"local-dir:{title}")
     facts = {
         "Architecture": cfg["architecture"],
         "Parameters": f"{sum(parameter.numel() for parameter in model.parameters()):,}",
-        **input_facts,
+        **_input_facts(model),
+        "Sizes": usage.sizes,
         "Mean": ", ".join(f"{value:g}" for value in cfg["mean"]),
         "Standard deviation": ", ".join(f"{value:g}" for value in cfg["std"]),
         "Outputs": _OUTPUTS[task_of(model)] if model.num_classes else "features",
@@ -63,24 +63,17 @@ def model_card(model: Backbone, provenance: Provenance, title: str) -> str:
             f"{score.value:.2f} on the validation images of {score.dataset}. {score.check}"
         )
     sections = [
-        f"---\n{_metadata(model, provenance, title).to_yaml()}\n---",
+        f"---\n{_metadata(model, provenance, usage.library, title).to_yaml()}\n---",
         f"# {as_text(title)}",
+        usage.needs,
         provenance.summary,
         "\n".join(f"- **{as_text(name)}:** {as_text(value)}" for name, value in facts.items() if value),
         "## Use",
-        'This architecture comes from the timm-rope-vit plugin. Without the import, timm reports "Unknown model".',
-        _fenced("pip install ./timm-rope-vit  # a clone of the plugin's repository", "sh"),
-        _fenced(usage, "python"),
+        _fenced(usage.code, "python"),
     ]
     if isinstance(names := cfg.get("label_names"), list | tuple):
         sections += ["## Classes", _fenced("\n".join(f"{index}: {name}" for index, name in enumerate(names)), "text")]
     return "\n\n".join(sections) + "\n"
-
-
-def input_shape(model: Any) -> tuple[int, ...]:
-    """One input at the trained size. timm's config has no room for a third axis, so that comes from the model."""
-    channels, height, width = model.pretrained_cfg["input_size"]
-    return channels, *backbone_of(model).patch_embed.img_size[:-2], height, width
 
 
 def addressed_to(card: bytes, repo_id: str) -> bytes:
@@ -95,24 +88,16 @@ def as_text(text: str) -> str:
     return "".join("\\" + char if char in markup else char for char in " ".join(text.split()))
 
 
-def _input_and_usage(model: Any, source: str) -> tuple[dict[str, str], str]:
-    """What the card says of the input, and the code that loads the model and prepares one."""
-    shape, imports = input_shape(model), "import timm\nimport timm_rope_vit  # registers the architecture\n"
-    sides, config = " x ".join(map(str, shape)), "**timm.data.resolve_model_data_config(model)"
-    if len(shape) == 4:
-        facts, imports = {"Input (channels, depth, height, width)": sides}, imports + "import torch\n"
-        code = f"x = torch.randn{(1, *shape)}  # a clip or volume, normalised as above\noutputs = model(x)"
-    elif max_seq_len := max_seq_len_of(model):
-        tall, wide = patch = tuple(model.patch_embed.patch_size)
-        facts = {
+def _input_facts(model: Any) -> dict[str, str]:
+    shape = input_shape(model)
+    sides = " x ".join(map(str, shape))
+    if max_seq_len := max_seq_len_of(model):
+        tall, wide = model.patch_embed.patch_size
+        return {
             "Input": f"the whole image in its own shape, resized to at most {max_seq_len} patches of {tall} x {wide} "
             f"pixels (NaFlex). Tools that read only the config crop it to {sides} instead, and may score differently."
         }
-        options = f"naflex=True, patch_size={patch}, max_seq_len={max_seq_len}"
-        code = f"transform = timm.data.create_transform(\n    {config}, {options}\n)"
-    else:
-        facts, code = {"Input (channels, height, width)": sides}, f"transform = timm.data.create_transform({config})"
-    return facts, f"{imports}\nmodel = timm.create_model({source!r}, pretrained=True).eval()\n{code}"
+    return {f"Input (channels, {'depth, ' * (len(shape) == 4)}height, width)": sides}
 
 
 def _fenced(text: str, language: str) -> str:
@@ -120,15 +105,14 @@ def _fenced(text: str, language: str) -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def _metadata(model: Backbone, provenance: Provenance, title: str) -> ModelCardData:
+def _metadata(model: Backbone, provenance: Provenance, library: str, title: str) -> ModelCardData:
     cfg: Any = model.pretrained_cfg
     if len(input_shape(model)) == 4:  # the Hub has no tag for volumes
         task = "video-classification" if model.num_classes else "feature-extraction"
     else:
         task = "image-classification" if model.num_classes else "image-feature-extraction"
-    data = ModelCardData(
-        library_name="timm", pipeline_tag=task, tags=["timm", "timm-rope-vit"], base_model=read_note(cfg, "base_model")
-    )
+    tags = [library, "timm-rope-vit"]
+    data = ModelCardData(library_name=library, pipeline_tag=task, tags=tags, base_model=read_note(cfg, "base_model"))
     if name := re.sub(r"[^a-z0-9.]+", "-", (cfg.get("license") or "").lower()).strip("-"):
         data.license, data.license_name = (name, None) if _HUB_LICENSES.fullmatch(name) else ("other", name)
     if score := provenance.score:

@@ -5,7 +5,7 @@ import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
 import torch
@@ -20,8 +20,19 @@ from ..models.text_values import read_text_values
 from ..staging import check_replaceable, staged
 from .card import Provenance, model_card
 from .tasks import PROBLEM_TYPES, task_of
+from .usage import Usage, plugin_usage
 
-FILES = ("config.json", "model.safetensors", "README.md")
+ONNX_FILES = ("model.onnx", "model.onnx.data")
+FILES = ("config.json", "README.md", "model.safetensors", *ONNX_FILES)  # of all formats
+SIGNATURE = {"written_by": "timm-rope-vit"}  # in a config whose architecture is not ours
+
+
+class Saved(NamedTuple):
+    model: nn.Module  # computes what the files do
+    usage: Usage
+
+
+Save = Callable[[Any, Path, dict[str, float]], Saved]  # writes and verifies a model's weights and config
 
 
 def check_destination(out: Path, overwrite: bool) -> None:
@@ -33,25 +44,31 @@ def write_folder(
     model: Backbone,
     out: Path,
     provenance: Provenance | Callable[[nn.Module], Provenance],
+    save: Save,
     *,
     rates: dict[str, float] | None = None,
     overwrite: bool = False,
-) -> None:
-    """Save beside `out`, check that the copy computes the same, and only then move it into place.
+) -> Usage:
+    """Save beside `out`, add the card, and only then move the folder into place.
 
-    A callable `provenance` is given the copy as loaded from disk, and may raise to reject it. `rates` are dropout
-    rates for whoever trains the model further; timm saves none unasked.
+    A callable `provenance` is given the saved model, and may raise to reject it. `rates` are dropout rates for
+    whoever trains the model further; timm saves none unasked.
     """
     check_destination(out, overwrite)
     with staged(out) as draft:
-        _save(model, draft, rates or {})
-        copy: Any = timm.create_model(f"local-dir:{draft}", pretrained=True).eval()
-        size = copy.pretrained_cfg["input_size"]
-        if not torch.allclose(probe(model, size), probe(copy, size), rtol=1e-5, atol=1e-5):
-            raise RuntimeError("The saved copy computes other outputs than the model, so nothing was written.")
-        card = model_card(model, provenance(copy) if callable(provenance) else provenance, draft.name)
+        saved, usage = save(model, draft, rates or {})
+        card = model_card(model, provenance(saved) if callable(provenance) else provenance, usage, draft.name)
         (draft / "README.md").write_text(card, encoding="utf-8")
         check_destination(out, overwrite)  # a long check leaves time for files to arrive
+    return usage
+
+
+def save_own(model: Any, folder: Path, rates: dict[str, float]) -> Saved:
+    copy = save_with_timm(model, folder, model_arguments(model) | rates)
+    size = copy.pretrained_cfg["input_size"]
+    if not torch.allclose(probe(model, size), probe(copy, size), rtol=1e-5, atol=1e-5):
+        raise RuntimeError("The saved copy computes other outputs than the model, so nothing was written.")
+    return Saved(copy, plugin_usage(model, folder.name))
 
 
 def model_arguments(model: Backbone) -> dict[str, Any]:
@@ -63,12 +80,12 @@ def model_arguments(model: Backbone) -> dict[str, Any]:
     arguments = defaults | preset | read_text_values(backbone, get_model_args(model), saved)
     names = [name for name in defaults if not name.endswith("_rate")]
     if isinstance(model, Features):
-        names += ["features_only", "feature_cls", "out_indices"]
+        names += ["features_only", "feature_cls", "out_indices", "output_stride"]
     return {name: arguments[name] for name in names if arguments.get(name) is not None}
 
 
 @torch.no_grad()
-def probe(model: nn.Module, input_size: tuple[int, int, int]) -> Tensor:
+def probe(model: Any, input_size: tuple[int, int, int]) -> Tensor:
     """The outputs for a fixed random image, or a clip of such frames that is two patches deep. They must be finite."""
     channels, *sides = input_size
     backbone = backbone_of(model)
@@ -83,23 +100,26 @@ def probe(model: nn.Module, input_size: tuple[int, int, int]) -> Tensor:
 
 
 def _names_one_of_ours(folder: Path) -> bool:
-    """Other people's folders use the same three file names, so the config must name one of our models."""
+    """Other people's folders use the same file names, so the config must name one of our models, or us."""
     try:
-        return json.loads((folder / "config.json").read_bytes())["architecture"] in ENTRYPOINTS
-    except (OSError, ValueError, KeyError, TypeError):
+        config = json.loads((folder / "config.json").read_bytes())
+        return config.get("architecture") in ENTRYPOINTS or SIGNATURE.items() <= config.items()
+    except (OSError, ValueError, AttributeError, TypeError):
         return False
 
 
-def _save(model: Backbone, folder: Path, rates: dict[str, float]) -> None:
+def save_with_timm(model: Any, folder: Path, arguments: dict[str, Any], **extras: Any) -> Any:
+    """Write the weights and the config, with `extras`, and return the model as timm loads it from them."""
     cfg: Any = model.pretrained_cfg
-    extras = {key: cfg[key] for key in ("label_names", "label_descriptions") if cfg.get(key)}
+    extras |= {key: cfg[key] for key in ("label_names", "label_descriptions") if cfg.get(key)}
     if model.num_classes and (task := task_of(model)) != "classification":
         extras["problem_type"] = PROBLEM_TYPES[task]  # for transformers' pipeline
     try:
-        save_for_hf(model, str(folder), extras, model_arguments(model) | rates, safe_serialization=True)
+        save_for_hf(model, str(folder), extras, arguments, safe_serialization=True)
     except SafetensorError as error:  # how safetensors reports a full disk
         raise OSError(f"The weights could not be saved, so nothing was written ({error}).") from error
     config = json.loads((folder / "config.json").read_bytes())
     config["model_args"].pop("num_classes", None)  # it also stands at the top, and transformers fails on the second
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors ignores the umask
+    return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()

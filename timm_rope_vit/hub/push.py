@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import timm
-from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
 from ..staging import recover
 from .card import addressed_to
-from .folder import FILES, probe
+from .folder import FILES, ONNX_FILES, probe
+from .onnx_session import open_session
 from .repository import Repository, explained_loading
 
 
@@ -26,10 +27,12 @@ def push_folder(folder: Path, repo_id: str, *, public: bool = False, overwrite: 
         raise PermissionError(f"There is no Hugging Face token; run `hf auth login` or set HF_TOKEN. {retry}")
     api = HfApi(library_name="timm-rope-vit")
     try:
-        repo_id = _claim(api, repo_id, public, overwrite)
-        contents: dict[str, Path | bytes] = {name: folder / name for name in FILES}
+        repo_id, earlier = _claim(api, repo_id, public, overwrite)
+        contents: dict[str, Path | bytes] = {name: folder / name for name in FILES if (folder / name).is_file()}
         contents["README.md"] = addressed_to((folder / "README.md").read_bytes(), repo_id)
-        api.create_commit(repo_id, [CommitOperationAdd(*file) for file in contents.items()], commit_message="Add model")
+        additions = [CommitOperationAdd(*file) for file in contents.items()]
+        of_another_format = [CommitOperationDelete(name) for name in earlier if name not in contents]
+        api.create_commit(repo_id, [*additions, *of_another_format], commit_message="Add model")
     except FileExistsError:
         raise
     except Exception as error:  # huggingface_hub passes on its HTTP client's errors, or wraps them
@@ -43,25 +46,31 @@ def push_folder(folder: Path, repo_id: str, *, public: bool = False, overwrite: 
 def _check_folder(folder: Path) -> None:
     """Load and run what would be uploaded, so that a damaged copy never replaces a good one."""
     recover(folder)
-    if missing := [name for name in FILES if not (folder / name).is_file()]:
+    graph = folder / ONNX_FILES[0]
+    needed = ("config.json", graph.name if graph.is_file() else "model.safetensors", "README.md")
+    if missing := [name for name in needed if not (folder / name).is_file()]:
         raise FileNotFoundError(f"{folder} lacks {', '.join(missing)}. Push a folder from `export` or `convert`.")
+    if graph.is_file():
+        open_session(graph)
+        return
     Repository(str(folder), is_local=True).config()  # names what is wrong with a damaged one
     with explained_loading(str(folder)):
         model: Any = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     probe(model, model.pretrained_cfg["input_size"])
 
 
-def _claim(api: HfApi, repo_id: str, public: bool, overwrite: bool) -> str:
-    """Create the repository unless it exists, and make sure that it is as the user expects."""
+def _claim(api: HfApi, repo_id: str, public: bool, overwrite: bool) -> tuple[str, list[str]]:
+    """Create the repository unless it exists, and check it. Returns its full id, and the model files that it has."""
     repo_id = api.create_repo(repo_id, private=not public, exist_ok=True).repo_id  # serves a token that cannot create
     info = api.model_info(repo_id)
     if not info.private and not public:
         raise FileExistsError(f"{repo_id} exists and is public. Pass --public to publish there, or use a new name.")
     if info.private and public:
         raise FileExistsError(f"{repo_id} exists and is private. Leave out --public, or change that on the Hub.")
-    if not overwrite and any(file.rfilename in FILES for file in info.siblings or ()):
+    earlier = [file.rfilename for file in info.siblings or () if file.rfilename in FILES]
+    if earlier and not overwrite:
         raise FileExistsError(f"{repo_id} already holds a model or a card. Pass --overwrite, or use a new name.")
-    return repo_id
+    return repo_id, earlier
 
 
 def _status(error: BaseException | None) -> int | None:

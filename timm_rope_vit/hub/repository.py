@@ -61,6 +61,10 @@ class Repository:
                 "if it is a run of transformers, give one of its checkpoint folders."
             )
         config = self._read_json(file)
+        if config.get("format") == "onnx":
+            raise ValueError(
+                f"{self.name} is an ONNX export. Run it as its card shows, or give the model it came from."
+            )
         if "architecture" not in config and "model_type" not in config:
             raise ValueError(
                 f"The config.json of {self.name} is damaged: it has neither timm's architecture nor "

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from timm.data import ImageNetInfo, infer_imagenet_subset
+
 from ..formats.notes import read_note, write_note
 
 # Our names, which are train.py's, and transformers' `problem_type` for each.
@@ -25,6 +27,22 @@ def task_of(model: Any) -> str:
     if recorded in PROBLEM_TYPES:
         return recorded
     return "regression" if model.num_classes == 1 else "classification"
+
+
+def class_names(model: Any, descriptive: bool = False) -> list[str] | None:
+    """One name per output: the saved ones, or ImageNet's if the count is theirs, as timm assumes."""
+    if not model.num_classes:
+        raise ValueError("This model has no classifier. Fine-tune it, or get its vectors with `timm-rope-vit embed`.")
+    cfg = model.pretrained_cfg
+    names, descriptions = cfg.get("label_names"), cfg.get("label_descriptions") or {}
+    if isinstance(names, dict):  # JSON keys are strings
+        names = [names.get(str(index), str(index)) for index in range(model.num_classes)]
+    if not names and (subset := infer_imagenet_subset(model)):
+        info = ImageNetInfo(subset)
+        names, descriptions = info.label_names(), info.label_descriptions(as_dict=True)
+    if not names:
+        return None
+    return [descriptions.get(name, name) for name in names] if descriptive else list(names)
 
 
 def record_problem_type(cfg: dict[str, Any], problem_type: str | None) -> None:

@@ -8,9 +8,9 @@ from timm.data import resolve_input_data_config
 from ..formats.notes import write_note
 from ..layers.coordinates import CoordinateEncoding
 from ..models.features import backbone_of
-from .card import input_shape
 from .naflex import record_max_seq_len
 from .tasks import record_task
+from .usage import input_shape
 
 # What a model inherits from its entrypoint's or its base's config, but is untrue of the fine-tuned weights.
 _STALE = ("tag", "test_input_size", "test_crop_pct", "description")

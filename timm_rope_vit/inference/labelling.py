@@ -9,8 +9,7 @@ from timm.utils import natural_key
 from ..data.finding import list_images
 from ..data.matching import match_classes
 from ..data.structure import Tree
-from ..hub.tasks import task_of
-from .classify import class_names
+from ..hub.tasks import class_names, task_of
 
 Folders = dict[tuple[str, ...], list[Path]]  # the folders from DATA down -> the images there
 Sample = tuple[str, int]  # a file and its class

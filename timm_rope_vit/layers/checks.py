@@ -11,7 +11,7 @@ Size = int | Sequence[int]
 _MAX_WINDOW_TOKENS = 512 * 512  # Swin-T's bias tables then take 0.6 GB
 
 
-def check_choice(argument: str, value: object, choices: Collection[str]) -> None:
+def check_choice(argument: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ValueError(f"{argument} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 

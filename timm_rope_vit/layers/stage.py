@@ -49,11 +49,13 @@ def merged_extents(extents: Tensor | None, merges: int) -> Tensor | None:
 
 
 class Stage(nn.Module):
-    def __init__(self, downsample: nn.Module, blocks: Sequence[Any], window: tuple[int, ...]) -> None:
+    def __init__(
+        self, downsample: nn.Module, blocks: Sequence[Any], window: tuple[int, ...], always_shifts: bool = False
+    ) -> None:
         super().__init__()
         self.downsample = downsample
         self.blocks = nn.ModuleList(blocks)
-        self.window_size = window
+        self.window_size, self.always_shifts = window, always_shifts
         self.has_table = any(block.attn.has_table() for block in blocks)
         self.is_cosine = any(block.attn.cosine is not None for block in blocks)
         self.grad_checkpointing = False
@@ -62,7 +64,7 @@ class Stage(nn.Module):
     def forward(self, x: Tensor, extents: Tensor | None = None) -> Tensor:
         """In a batch of mixed sizes, padding comes and goes as zeros, and `extents` are each image's own result."""
         x = self.downsample(x)
-        layouts = window_layouts(x, list(self.window_size), self.has_table, self.is_cosine, extents)
+        layouts = window_layouts(x, list(self.window_size), self.has_table, self.is_cosine, extents, self.always_shifts)
         for i, block in enumerate(self.blocks):
             if self.grad_checkpointing and not torch.jit.is_scripting():
                 x = checkpoint(block, x, layouts[i % 2])

@@ -26,6 +26,7 @@ class Arguments:
     global_pool: str = "token"
     embed_dim: int = 768
     final_norm: bool = True
+    pyramid: bool = False  # `features_only` gives channels-first maps at strides 4, 8, 16 and 32
 
     coords: str | None = None  # "index" or "rescaled": the rule of all encodings at other sizes; None is each one's own
     rope: str = "none"  # "axial", "mixed" or a registered name
@@ -87,7 +88,6 @@ class VitArguments(Arguments):
     window_mode: str = "overlapping"  # or "padded", which is SAM's
     global_attn_indexes: Sequence[int] = ()  # the blocks that have no windows
     neck_chans: int = 0  # end with SAM's two convolutions, and a map of this many channels
-    pyramid: bool = False  # `features_only` gives maps at strides 4, 8, 16 and 32
     pos_drop_rate: float = 0.0
     patch_drop_rate: float = 0.0
 
@@ -116,6 +116,8 @@ class SwinArguments(Arguments):
     num_heads: Sequence[int] = (3, 6, 12, 24)
     window_size: WindowSize = 7  # one number or a side per axis for all stages, or a list with one for each
     pretrained_window_sizes: Sequence[Size] | None = None  # per stage, the window that "mlp" counts in; 0 is its own
+    always_partition: bool = False  # also shift the windows along a side that is exactly one window long
+    stage_norms: Sequence[int] = ()  # the stages whose maps `features_only` normalises
     rel_bias_dim: int = 512
     rel_bias_mode: str = "swin"
     patch_size: Size = 4

@@ -18,7 +18,7 @@ from ..formats.conventions import Request
 from ..formats.format import State
 from ..formats.loading import filter_checkpoint, filter_features
 from ..formats.notes import record_base_model
-from ..layers.checks import as_size, axes_of
+from ..layers.checks import as_size, axes_of, check_choice
 from .backbone import Backbone, adopt_input_size
 from .features import STRIDES, Features, Pyramid
 from .limits import check_ranges
@@ -89,17 +89,34 @@ def _take_feature_cfg(backbone: type[Backbone], defaults: dict[str, Any], kwargs
     """How timm is to wrap the model if `features_only` is set. The arguments that say so leave `kwargs`."""
     arguments, wrapper = defaults | kwargs, kwargs.pop("feature_cls", None)
     cfg: dict[str, Any] = {"feature_cls": Features if wrapper in (None, "getter") else wrapper}
-    if arguments.get("pyramid"):
-        if cfg["feature_cls"] is not Features:
-            raise ValueError(f"feature_cls={wrapper!r} cannot make a pyramid. Leave it out, or pass pyramid=False.")
-        cfg |= {"feature_cls": Pyramid, "out_indices": len(STRIDES)}
-    elif backbone is SwinTransformer:
-        cfg |= {"out_indices": len(arguments["depths"])} | ({} if wrapper else {"output_fmt": "NHWC"})  # as timm's
+    is_pyramid, is_swin = bool(arguments.get("pyramid")), backbone is SwinTransformer
+    if is_pyramid and cfg["feature_cls"] is not Features:
+        raise ValueError(f"feature_cls={wrapper!r} cannot make a pyramid. Leave it out, or pass pyramid=False.")
+    output_stride = _checked_output_stride(kwargs.pop("output_stride", STRIDES[-1]), is_pyramid, is_swin)
+    if is_swin:
+        cfg["out_indices"] = len(arguments["depths"])
+        cfg |= {} if wrapper or is_pyramid else {"output_fmt": "NHWC"}  # as timm's
+    elif is_pyramid:
+        cfg |= {"feature_cls": Pyramid, "out_indices": len(STRIDES), "output_stride": output_stride}
     else:
         cfg["out_indices"] = min(3, arguments["depth"])
     if (chosen := kwargs.pop("out_indices", None)) is not None:
         cfg["out_indices"] = chosen
     return cfg | (kwargs.pop("feature_cfg", None) or {})
+
+
+def _checked_output_stride(stride: int, is_pyramid: bool, is_swin: bool) -> int:
+    check_choice("output_stride", stride, STRIDES[1:])
+    if stride != STRIDES[-1] and is_swin:
+        raise ValueError(
+            f"A Swin cannot serve output_stride={stride}: its stages widen by merging 2 x 2 tokens, which has no "
+            "dilated form. Use a decoder that takes a stride of 32, or a ViT with pyramid=True."
+        )
+    if stride != STRIDES[-1] and not is_pyramid:
+        raise ValueError(
+            f"A ViT's maps all have the stride of its patches. For output_stride={stride}, pass pyramid=True."
+        )
+    return stride
 
 
 def _check_has_weights(name: str, cfg: PretrainedCfg) -> None:

@@ -61,20 +61,25 @@ class Features(FeatureGetterNet):
 class Pyramid(Features):
     """Maps at strides 4, 8, 16 and 32, from the blocks that end each quarter of a ViT.
 
-    Its layers are new, so they live here: a backbone's checkpoint holds none, and a classifier has no unused ones.
+    None is coarser than `output_stride`. Its layers are new, so they live here: a backbone's checkpoint holds none,
+    and a classifier has no unused ones.
     """
 
-    def __init__(self, model: Any, out_indices: int | Sequence[int] = 4, **options: Any) -> None:
+    def __init__(
+        self, model: Any, out_indices: int | Sequence[int] = 4, output_stride: int = 32, **options: Any
+    ) -> None:
         chosen, _ = feature_take_indices(len(STRIDES), out_indices)  # type: ignore[arg-type]
         sources = [-(-len(model.blocks) * (level + 1) // len(STRIDES)) - 1 for level in range(len(STRIDES))]
         blocks = sorted({sources[level] for level in chosen})
         super().__init__(model, tuple(blocks), **options)
         dim, dd = model.embed_dim, get_device_dtype(model)
+        strides = [min(stride, output_stride) for stride in STRIDES]
         self.levels: Any = nn.ModuleList(
-            Level(dim, STRIDES[level], blocks.index(sources[level]), **dd) for level in chosen
+            Level(dim, strides[level], max(1, 16 // STRIDES[level]), blocks.index(sources[level]), **dd)
+            for level in chosen
         )
         info = [
-            {"module": f"blocks.{i}", "num_chs": dim, "reduction": r} for i, r in zip(sources, STRIDES, strict=True)
+            {"module": f"blocks.{i}", "num_chs": dim, "reduction": r} for i, r in zip(sources, strides, strict=True)
         ]
         self.feature_info = FeatureInfo(info, tuple(chosen))
 
@@ -97,9 +102,9 @@ class Level(nn.Module):
     The two finer levels also learn what lies where within a patch, starting from zero.
     """
 
-    def __init__(self, dim: int, stride: int, source: int, **dd: Any) -> None:
+    def __init__(self, dim: int, stride: int, zoom: int, source: int, **dd: Any) -> None:
         super().__init__()
-        self.stride, self.source, self.zoom = stride, source, max(1, 16 // stride)
+        self.stride, self.source, self.zoom = stride, source, zoom
         self.norm = LayerNorm(dim, **dd)
         self.detail = nn.Linear(dim, dim * self.zoom**2, bias=False, **dd) if self.zoom > 1 else None
         if self.detail is not None:

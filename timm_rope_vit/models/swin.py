@@ -33,14 +33,16 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
         self.num_heads = list(args.num_heads)
         self.output_fmt = "NHWC"
 
-        self.layers = nn.Sequential()
+        self.layers, self.stage_norms = nn.Sequential(), nn.ModuleDict()
         drop_paths: Any = calculate_drop_path_rates(args.drop_path_rate, list(args.depths), stagewise=True)
         for i, (heads, window, rates) in enumerate(zip(args.num_heads, self.window_sizes, drop_paths, strict=True)):
             dim = self.num_features = args.embed_dim * 2**i
             downsample = PatchMerging(dim // 2, norm, args.post_norm, **dd) if i else nn.Identity()
             pretrained = as_size("pretrained_window_sizes", counted_in[i], stem.num_axes) if counted_in[i] else None
             blocks = [build_block(args, dim, heads, window, rate, pretrained_grid=pretrained) for rate in rates]
-            self.layers.append(Stage(downsample, blocks, window))
+            self.layers.append(Stage(downsample, blocks, window, args.always_partition))
+            if i in args.stage_norms:
+                self.stage_norms[str(i)] = norm(dim, **dd)
             reduction = self._stride() * 2**i
             self.feature_info.append({"module": f"layers.{i}", "num_chs": dim, "reduction": reduction})
         self.norm = norm(dim, **dd) if args.final_norm else nn.Identity()
@@ -90,7 +92,7 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
         intermediates_only: bool = False,
         image_sizes: Tensor | None = None,
     ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
-        """The outputs of chosen stages, as in timm. `norm` applies to the last stage, the only one it fits."""
+        """The outputs of chosen stages, as in timm. `norm` applies to a last stage with no norm of its own."""
         if output_fmt not in ("NCHW", "NHWC"):
             raise ValueError(f"output_fmt must be NCHW or NHWC, not {output_fmt}.")
         take, last = feature_take_indices(len(self.layers), indices)
@@ -102,6 +104,9 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
                 x = stage(x) if extents is None else stage(x, merged_extents(extents, i))
                 if i in take:
                     y = self._finish(x, extents) if norm and i == final else x
+                    for name, stage_norm in self.stage_norms.items():  # TorchScript cannot look one up
+                        if name == str(i):
+                            y = zero_outside(stage_norm(x), merged_extents(extents, i), -1)
                     features.append(y.movedim(-1, 1).contiguous() if output_fmt == "NCHW" else y)
         if intermediates_only:
             return features
@@ -131,6 +136,8 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
         narrower = last < len(self.layers) - 1  # the norm and the head no longer fit
         self.layers = nn.Sequential(*list(self.layers)[: last + 1])
         self.window_sizes = self.window_sizes[: last + 1]
+        self.stage_norms = nn.ModuleDict({i: norm for i, norm in self.stage_norms.items() if int(i) in take})
+        update_model_args(self, stage_norms=[int(i) for i in self.stage_norms])
         self.num_features = self.feature_info[last]["num_chs"]
         if prune_norm or narrower:
             self.norm = nn.Identity().train(self.training)

@@ -17,12 +17,18 @@ from .offsets import with_offsets
 
 @leaf
 def window_layouts(
-    x: Tensor, window: list[int], has_table: bool = False, leak: bool = False, extents: Tensor | None = None
+    x: Tensor,
+    window: list[int],
+    has_table: bool = False,
+    leak: bool = False,
+    extents: Tensor | None = None,
+    always_shifts: bool = False,
 ) -> list[Layout]:
     """The layouts of a (batch, *sides, dim) map in plain and in shifted windows.
 
     The grid is always the full window, so on a smaller map an offset keeps its angle and its bias.
     With `leak`, tokens from opposite edges are masked by -100, which SwinV2's logits can outweigh.
+    A side is shifted if it is longer than a window, or with `always_shifts`, at least as long.
     """
     sides, grid = list(x.shape[1:-1]), list(window)
     dynamic = is_dynamic(sides)
@@ -33,10 +39,13 @@ def window_layouts(
     images, tokens = (x.shape[0], volume(sides)) if extents is None else (1, x.shape[0] * volume(sides))
     left_out = None if extents is None else ~inside(sides, extents).reshape(-1, 1)
 
+    least = [side if always_shifts else side + 1 for side in grid]
+    shifts = dynamic or any([side >= least[axis] for axis, side in enumerate(sides)])  # noqa: C419
     layouts: list[Layout] = []
-    for shifted in [False, True] if dynamic or sides != span else [False]:
-        token, region = _plan(sides, span, shifted, extents, x.device)
-        empty = token < 0 if dynamic or extents is not None or token.numel() != tokens else None
+    for shifted in [False, True] if shifts else [False]:
+        token, region = _plan(sides, span, least if shifted else None, extents, x.device)
+        rolls_one_window = shifted and not dynamic and sides == span  # its gather, too, must not be skipped
+        empty = token < 0 if dynamic or extents is not None or token.numel() != tokens or rolls_one_window else None
         if empty is not None:  # padding sees only padding
             region = -empty.long() if region is None else region.masked_fill(empty, -1)
         mask = None if region is None else _region_mask(region, leak and shifted, x)
@@ -49,7 +58,7 @@ def in_padded_windows(layout: Layout, window: list[int], x: Tensor) -> Layout:
     """The tokens `x` in SAM's windows, which are not shifted, and are completed with zeros that are attended to."""
     if layout.blind is not None or (layout.real is None and not layout.is_whole):
         raise ValueError('window_mode="padded" serves neither attn_mask, keep_indices nor patch dropout.')
-    places, _ = _plan(layout.grid, window, False, None, x.device)
+    places, _ = _plan(layout.grid, window, None, None, x.device)
     windows = gathers_of_patches(patches_at(places[None], layout, x), layout, x)
     return Layout(list(window), grid_coords(window, x.device)[None], True, 0, None, None, None, None, windows)
 
@@ -104,17 +113,17 @@ def gathers(token: Tensor, images: int, tokens: int, empty: Tensor | None, left_
 
 
 def _plan(
-    sides: list[int], span: list[int], shifted: bool, extents: Tensor | None, device: torch.device
+    sides: list[int], span: list[int], least: list[int] | None, extents: Tensor | None, device: torch.device
 ) -> tuple[Tensor, Tensor | None]:
-    """Pad a map to whole windows, and if `shifted`, roll it by half a window along each side longer than one."""
+    """Pad a map to whole windows, and roll it by half a window along each side that reaches `least`, if given."""
     if extents is None and not is_dynamic(sides):
-        return _plan_by_rolling(sides, span, shifted, device)
-    token, region = _plan_by_arithmetic(sides, span, shifted, extents, device)
-    return token, region if shifted else None
+        return _plan_by_rolling(sides, span, least, device)
+    token, region = _plan_by_arithmetic(sides, span, least, extents, device)
+    return token, None if least is None else region
 
 
 def _plan_by_rolling(
-    sides: list[int], span: list[int], shifted: bool, device: torch.device
+    sides: list[int], span: list[int], least: list[int] | None, device: torch.device
 ) -> tuple[Tensor, Tensor | None]:
     """Do to a map of token numbers what Swin does to its tokens. This takes few operations, but fixed sizes."""
     axes = list(range(len(sides)))
@@ -125,9 +134,9 @@ def _plan_by_rolling(
     for axis, side in enumerate(sides):
         padding = [0, padded[axis] - side] + padding
     token = F.pad(token, padding, value=-1.0) if padded != sides else token
-    if not shifted:
+    if least is None:
         return _partition(token, span), None
-    shifts = [-(span[axis] // 2) if side > span[axis] else 0 for axis, side in enumerate(sides)]
+    shifts = [-(span[axis] // 2) if side >= least[axis] else 0 for axis, side in enumerate(sides)]
     wraps = [numbers[:side] // (side + shifts[axis]) for axis, side in enumerate(padded)]
     region = wraps[0]
     for wrap in wraps[1:]:
@@ -145,7 +154,7 @@ def _partition(values: Tensor, span: list[int]) -> Tensor:
 
 
 def _plan_by_arithmetic(
-    sides: list[int], span: list[int], shifted: bool, extents: Tensor | None, device: torch.device
+    sides: list[int], span: list[int], least: list[int] | None, extents: Tensor | None, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """The same plan with no branch on a size, for a graph that serves every size, or for each image of a batch."""
     counts = [(side + span[axis] - 1) // span[axis] for axis, side in enumerate(sides)]
@@ -156,10 +165,10 @@ def _plan_by_arithmetic(
     coords: list[Tensor] = []  # each (images, windows, slots)
     for axis, size in enumerate(span):
         at, side = window_coords[..., axis] * size + slot_coords[:, axis], own_side(sides, extents, axis, device)
-        if shifted:
+        if least is not None:
             padded = (side + size - 1) // size * size
             is_real = is_real & (at < padded)
-            at = at + (side > size).long() * (size // 2)
+            at = at + (side >= least[axis]).long() * (size // 2)
             wraps = (at >= padded).long()
             at, region = at - wraps * padded, 2 * region + wraps
         is_real = is_real & (at < side)

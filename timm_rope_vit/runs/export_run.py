@@ -4,10 +4,12 @@ from pathlib import Path
 
 from torch import nn
 
+from ..conversion.export import saver
 from ..data.labels import names_in_order, read_labels
 from ..devices import usable_device
 from ..hub.card import Provenance
 from ..hub.folder import check_destination, write_folder
+from ..hub.usage import Usage
 from .checkpoints import best_checkpoint
 from .recheck import rechecked, without_score
 from .run_data import RunData
@@ -25,8 +27,10 @@ def export_run(
     check: bool = True,
     device: str = "cpu",
     overwrite: bool = False,
-) -> tuple[Path, Provenance]:
+    format: str = "timm-rope-vit",
+) -> tuple[Path, Provenance, Usage]:
     """Write the run's best weights to `out`. Returns the checkpoint's file, and what the card says of it."""
+    save = saver(format)
     check_destination(out, overwrite)
     scoring_device = usable_device(device)
     checkpoint = best_checkpoint(run)
@@ -45,5 +49,5 @@ def export_run(
             provenance = without_score(provenance, "the run's was not re-checked")
         return provenance
 
-    write_folder(model, out, review, overwrite=overwrite)
-    return checkpoint.file, provenance
+    usage = write_folder(model, out, review, save, overwrite=overwrite)
+    return checkpoint.file, provenance, usage

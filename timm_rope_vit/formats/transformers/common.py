@@ -3,13 +3,15 @@
 Every table of keys covers two spellings: that of the files, and that of the modules in transformers 5.
 """
 
+from typing import Any
+
 from ...layers.checks import as_size
 from ..format import Args, Config, State, require
 from ..tensors import TABLE, divides, mlp_ratio
 
 CONVENTIONS = ("norm_eps", "act_layer")  # these stand in config.json only
 
-KEYS: dict[str, str | None] = {
+KEYS: dict[str, Any] = {
     r"^(vit|deit|beit|swin|swinv2|dinov2|dinov2_with_registers|dinov3_vit|vision_model)\.": "",
     r"^embeddings\.(mask_token|position_ids)$|\.relative_position_index$": None,
     r"^embeddings\.patch_embeddings?(\.projection)?": "patch_embed.proj",

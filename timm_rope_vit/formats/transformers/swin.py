@@ -9,6 +9,7 @@ from ..tensors import TABLE
 from .common import CONVENTIONS, KEYS, shared_args
 
 _KEYS = KEYS | {r"^encoder\.": "", r"^embeddings\.norm": "patch_embed.norm", "^head": "head.fc"}
+_KEYS |= {r"^hidden_states_norms\.stage(\d+)": lambda match: f"stage_norms.{int(match[1]) - 1}"}
 _DEFAULTS: Config = {
     "patch_size": 4,
     "embed_dim": 96,
@@ -27,8 +28,11 @@ def _read_config(config: Config, state: State) -> Args:
     require(
         config["layer_norm_eps"] == 1e-5, f"a Swin with two values of eps (layer_norm_eps={config['layer_norm_eps']})"
     )
-    require(not any(key.startswith("hidden_states_norms.") for key in state), "SwinBackbone's norm after each stage")
+    require("hidden_states_norms.stem.weight" not in state, "the stem among out_features")
+    normalised = [i for i in range(len(config["depths"])) if f"stage_norms.{i}.weight" in state]
+    of_a_backbone = {"stage_norms": normalised, "always_partition": True, "pyramid": True}
     return shared_args(config, state) | {
+        **(of_a_backbone | {"final_norm": "norm.weight" in state} if normalised else {}),
         **{name: config[name] for name in ("embed_dim", "depths", "num_heads", "mlp_ratio")},
         "window_size": [as_size("window_size", config["window_size"])] * len(config["depths"]),
         "rel_bias": "table",
@@ -60,7 +64,7 @@ def _caveat(args: Args) -> str | None:
     for depth, (window, _) in zip(args["depths"], args["window_size"], strict=True):
         if any(side % window for side in sides):
             return "At this image_size transformers' Swin attends to its padding, which ours masks"
-        if depth > 1 and min(sides) == window < max(sides):
+        if depth > 1 and not args.get("always_partition") and min(sides) == window < max(sides):
             return "At this image_size transformers' Swin does not shift a map that is one window across, and ours does"
         sides = [-(-side // 2) for side in sides]
     return None

@@ -1,0 +1,101 @@
+import json
+import re
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from PIL import ExifTags, Image
+from sklearn.datasets import load_sample_image
+from support import ROOT, among, small
+from torch.testing import assert_close
+
+import timm_rope_vit
+from timm_rope_vit.conversion.to_onnx import _config
+from timm_rope_vit.hub.training import record_training
+from timm_rope_vit.hub.usage import onnx_usage
+from timm_rope_vit.inference.running import eval_transform, preprocess
+
+DESIGNS = {
+    "axial": ("vit_rope_axial_tiny", {"depth": 1}),
+    "windows": ("vit_relbias_tiny", {"window_size": 4, "coords": "index", "num_classes": 0}),
+    "dinov2": ("vit_rope_mixed_tiny", {"window_size": 5, "abs_pos": True, "reg_tokens": 2}),
+    "swin": ("swin_rope_mixed_tiny", {}),
+    "swinv2": ("swinv2_relbias_tiny", {}),
+    "sam": ("vit_relbias_sam_base", {"window_size": 3, "global_attn_indexes": [1], "neck_chans": 8, "num_classes": 0}),
+}
+
+
+@pytest.mark.parametrize("design", among(DESIGNS, quick=["axial"], ci=["windows"]))
+def test_one_file_holds_everything_and_takes_any_shape(design, tmp_path, cli):
+    name, options = DESIGNS[design]
+    model, out = small(name, **options), tmp_path / "m"
+    labels = ["a", '"b"', "ç", "d", "e"] if model.num_classes else None
+    timm_rope_vit.export(model, out, format="onnx", labels=labels, license="mit")
+    assert sorted(file.name for file in out.iterdir()) == ["README.md", "config.json", "model.onnx"]
+    assert str(ROOT).encode() not in (out / "model.onnx").read_bytes()
+    assert "license: mit" in (out / "README.md").read_text()
+
+    session = onnxruntime.InferenceSession(out / "model.onnx")
+    assert [(x.name, x.shape) for x in session.get_inputs()] == [("images", ["batch", 3, "height", "width"])]
+    assert [y.name for y in session.get_outputs()] == ["logits" if labels else "embeddings"]
+    config = json.loads(session.get_modelmeta().custom_metadata_map["config"])
+    assert config == json.loads((out / "config.json").read_text()) and config.get("label_names") == labels
+    for shape in ((1, 3, 3, 5), (3, 3, 50, 21), (2, 3, 70, 90)):
+        x = torch.randn(shape)
+        assert_close(torch.from_numpy(session.run(None, {"images": x.numpy()})[0]), model(x), rtol=0, atol=1e-3)
+    assert "is an ONNX export" in cli("convert", out, tmp_path / "back")[2]
+
+
+@pytest.mark.ci
+def test_weights_past_the_limit_go_beside_the_graph(tmp_path, monkeypatch):
+    monkeypatch.setattr("timm_rope_vit.conversion.to_onnx._MAX_INLINE_BYTES", 1000)
+    timm_rope_vit.export(small("vit_rope_axial_tiny", depth=1), tmp_path / "m", format="onnx")
+    assert (tmp_path / "m/model.onnx.data").stat().st_size > 1000
+    onnx.checker.check_model(tmp_path / "m/model.onnx")
+
+
+@pytest.mark.ci
+def test_a_graph_that_differs_at_another_size_is_not_written(tmp_path):
+    model = small("vit_rope_axial_tiny", depth=1)
+    model.norm.register_forward_hook(lambda _, x, y: y if torch.compiler.is_exporting() or y.shape[1] == 17 else -y)
+    with pytest.raises(RuntimeError, match="onnxruntime differs"):
+        timm_rope_vit.export(model, tmp_path / "m", format="onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_package_is_named_before_any_work(tmp_path, monkeypatch, cli):
+    monkeypatch.setattr("timm_rope_vit.hub.onnx_session.find_spec", lambda name: None if name == "onnx" else name)
+    code, _, error = cli("convert", "no-such-model", tmp_path / "m", "--format", "onnx")
+    assert code == 1 and "needs onnx. Install the extra timm-rope-vit[onnx]" in error
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+@pytest.mark.parametrize(
+    "data_config",
+    [
+        {"input_size": size, "crop_mode": mode, "crop_pct": crop, "interpolation": interpolation}
+        for size, crop, interpolation in (((32, 32), 0.875, "bicubic"), ((24, 40), 1.0, "bilinear"))
+        for mode in ("center", "squash", "border")
+    ]
+    + [{"max_seq_len": 50}],
+    ids=str,
+)
+def test_the_cards_code_prepares_a_photo_as_predict_does(data_config, channels, tmp_path, monkeypatch):
+    model = small("vit_rope_axial_tiny", in_chans=channels)
+    sized = {"input_size": (channels, *data_config["input_size"])} if "input_size" in data_config else {}
+    record_training(model, "classification", data_config | sized)
+    code = onnx_usage(config := _config(model), "").code
+    code = re.sub(r"^(session|config|\(outputs,\)) = .*|^print.*", "", code, flags=re.MULTILINE)
+
+    photo, exif = Image.fromarray(load_sample_image("flower.jpg")[::3, ::3]), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    clear = Image.merge("RGBA", (*photo.split(), photo.convert("L")))
+    deep = Image.fromarray(np.asarray(photo.convert("L")).astype(np.uint16) * 257)
+    monkeypatch.chdir(tmp_path)
+    for image, options in ((photo, {}), (photo, {"exif": exif}), (clear, {}), (deep, {})):
+        image.save("photo.jpg", "PNG", **options)
+        exec(code, names := {"config": config})
+        pixels = torch.from_numpy(names["pixels"]).movedim(2, 0).float()
+        assert_close(pixels, preprocess(model, "photo.jpg", eval_transform(model)), rtol=0, atol=1e-4)

@@ -1,0 +1,89 @@
+"""Save a model as one ONNX file that holds its labels and preprocessing, and takes any batch and size."""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from timm.data import resolve_input_data_config
+from torch import Tensor
+
+from ..hub.folder import ONNX_FILES, SIGNATURE, Saved, probe
+from ..hub.naflex import max_seq_len_of
+from ..hub.onnx_session import open_session
+from ..hub.tasks import class_names, task_of
+from ..hub.usage import onnx_usage
+from ..models.features import Features
+from .verify import excess_error, other_size
+
+_MAX_INLINE_BYTES = 2**31 - 2**25  # a protobuf holds 2 GiB, and the graph needs some of that
+
+
+def save_for_onnx(model: Any, folder: Path, rates: dict[str, float]) -> Saved:
+    if isinstance(model, Features) or model.patch_embed.num_axes == 3:
+        raise ValueError(
+            "The ONNX format takes images and gives one output, so it holds neither a third axis nor features_only. "
+            "Use the default format, or torch.onnx.export."
+        )
+    config, file = _config(model), folder / ONNX_FILES[0]
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    write_graph(model, file, config["input_size"], {"config": json.dumps(config)})
+    session = open_session(file)
+
+    def run(images: Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+
+    sizes = config["input_size"], other_size(model)
+    for size in sizes:
+        if error := excess_error(probe(model, size), probe(run, size)):
+            raise RuntimeError(f"At {size}, onnxruntime differs from the model by {error:.2g}, so nothing was written.")
+    checked = " and ".join(f"{height} x {width}" for _, height, width in sizes)
+    return Saved(model, onnx_usage(config, f"It equals the source at any size, as checked at {checked} px."))
+
+
+def write_graph(model: Any, file: Path, input_size: tuple[int, ...], metadata: dict[str, str]) -> None:
+    from onnxscript import ir
+
+    program = _exported(model, torch.zeros(2, *input_size))  # PyTorch would fix a batch of one
+    program.model.metadata_props.update(metadata)
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this computer's paths
+    weights = sum(value.const_value.nbytes for value in program.model.graph.initializers.values())
+    ir.save(program.model, file, external_data=ONNX_FILES[1] if weights > _MAX_INLINE_BYTES else None)
+
+
+def _exported(model: Any, example: Tensor) -> Any:
+    from .onnx_attention import attention  # it imports an optional package
+
+    output = "logits" if model.num_classes else "embeddings"
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # its notes are for PyTorch's developers, and the result is verified
+    try:
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.onnx.export(
+                model,
+                (example,),
+                input_names=["images"],
+                output_names=[output],
+                dynamic_shapes=({0: "batch", 2: "height", 3: "width"},),
+                custom_translation_table={torch.ops.aten.scaled_dot_product_attention.default: attention},
+                dynamo=True,
+                verbose=False,
+            )
+    finally:
+        logger.setLevel(level)
+
+
+def _config(model: Any) -> dict[str, Any]:
+    config = SIGNATURE | {"format": "onnx"} | resolve_input_data_config(model)
+    if max_seq_len := max_seq_len_of(model):
+        config |= {"max_seq_len": max_seq_len, "patch_size": model.patch_embed.patch_size}
+    if model.num_classes:
+        names = class_names(model, descriptive=True) or [str(index) for index in range(model.num_classes)]
+        config |= {"task": task_of(model), "label_names": names}
+    return config

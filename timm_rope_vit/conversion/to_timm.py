@@ -1,0 +1,233 @@
+"""Save a model as one of timm's own, which loads without this package.
+
+Nothing here knows timm's keys. `describe` reads a timm model in our terms, so it says whether a candidate fits, and,
+given a candidate whose weights are numbered, where each of our weights belongs.
+"""
+
+import copy
+import inspect
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import timm
+import torch
+from timm.models import Beit, Eva, SwinTransformer, SwinTransformerV2, VisionTransformer, VisionTransformerRelPos
+
+from ..formats.format import Args, State
+from ..formats.notes import write_note
+from ..hub.folder import SIGNATURE, Saved, model_arguments, probe, save_with_timm
+from ..hub.usage import timm_usage
+from ..models.entrypoints import ENTRYPOINTS
+from ..models.features import Features
+from ..ops.resample import resample_table
+from ..own_format import saved_size
+from .describe import describe
+from .description import Description
+from .timm_parts import carried_cfg
+from .verify import excess_error, other_size
+
+_POOLS = ("", "token", "avg", "avgmax", "max", "map")
+# A class, the poolings that it has, and a name for it. A config cannot set a norm's eps, so some have a second name.
+_VITS = (
+    (VisionTransformer, _POOLS, "vit_{}_patch16_224"),
+    (VisionTransformer, _POOLS, "vit_{}_patch16_clip_224"),
+    (Eva, _POOLS, "vit_{}_patch16_rope_224"),
+    (Eva, _POOLS, "vit_{}_patch16_dinov3_qkvb"),
+    (Beit, _POOLS[:3], "beit_{}_patch16_224"),
+    (VisionTransformerRelPos, _POOLS[:3], "vit_relpos_{}_patch16_224"),
+)
+_SWINS = (
+    (SwinTransformer, None, "swin_{}_patch4_window7_224"),
+    (SwinTransformerV2, None, "swinv2_{}_window8_256"),
+)
+# The arguments that each takes as a class only, which a config cannot hold.
+_CLASSES_ONLY: dict[type, set[str]] = {Eva: {"norm_layer"}, Beit: {"norm_layer"}}
+_CLASSES_ONLY[VisionTransformerRelPos] = {"norm_layer", "act_layer"}
+# If one of these differs, a copy has other weights or is another function at every size.
+_STRUCTURE = (
+    *("rope", "rel_bias", "abs_pos", "global_pool", "class_token", "reg_tokens", "neck_chans", "pre_norm", "qkv_bias"),
+    *("qk_norm", "cosine_attn", "post_norm", "proj_bias", "scale_attn_norm", "scale_mlp_norm", "swiglu_mlp"),
+    *("final_norm", "fc_norm", "init_values", "norm_layer", "act_layer", "stage_norms"),
+)
+_DETAILS = ("norm_eps", "window_size", "pool_include_prefix", "rel_bias_mode", "coords")  # the outputs decide
+
+
+class _Candidate(NamedTuple):
+    name: str
+    arguments: Args
+    structure: list[str]  # the options in which it differs from the model
+    details: list[str]
+    caveat: str | None
+
+    def distance(self) -> tuple[int, ...]:
+        """One that has the model's encodings explains a refusal best."""
+        return len({"rope", "rel_bias"} & set(self.structure)), len(self.structure), len(self.details)
+
+
+def save_for_timm(model: Any, folder: Path, rates: dict[str, float]) -> Saved:
+    """Where timm's rule for other sizes is not the model's, the copy takes the trained size only."""
+    if isinstance(model, Features) or model.patch_embed.num_axes == 3:
+        raise _refusal("features_only" if isinstance(model, Features) else "a third axis", has_onnx=False)
+    size = model.pretrained_cfg["input_size"]
+    expected = probe(model, size)
+    for source, any_size in _sources(model):
+        stock, arguments, details = _stock_copy(source, any_size, rates)
+        shutil.rmtree(folder, ignore_errors=True)
+        loaded = save_with_timm(stock, folder, arguments, **SIGNATURE)
+        if excess_error(expected, probe(loaded, size)):
+            continue
+        if not any_size:
+            write_note(model.pretrained_cfg, "max_seq_len", None)  # so that the card describes the crop
+            sizes = f"It equals the source at {size[1]} x {size[2]} px, and takes no other size."
+        elif not excess_error(probe(model, other := other_size(model)), probe(loaded, other)):
+            sizes = (
+                f"It equals the source at any size, as checked at {size[1]} x {size[2]} and {other[1]} x {other[2]} px."
+            )
+        else:
+            continue
+        return Saved(model, timm_usage(model, folder.name, sizes))
+    raise _refusal(" or ".join(details) or "this model's outputs")
+
+
+def _sources(model: Any) -> Iterator[tuple[Any, bool]]:
+    """The model, if timm may follow it to other sizes, and then a copy that is stored at the trained size."""
+    args = model_arguments(model)
+    if "depths" not in args and args["rel_bias"] == "none":
+        yield model, True
+    resized = copy.deepcopy(model)
+    resized.set_input_size(model.pretrained_cfg["input_size"][1:])
+    yield resized, False
+
+
+def _stock_copy(model: Any, any_size: bool, rates: dict[str, float]) -> tuple[Any, Args, list[str]]:
+    """timm's nearest model with these weights, its arguments, and the options in which it may still differ."""
+    ours = describe(model)
+    nearest = min(_candidates(model, ours, _timm_arguments(model, any_size) | rates), key=_Candidate.distance)
+    if nearest.structure:
+        raise _refusal(" and ".join(f"{key}={ours.args.get(key)!r}" for key in nearest.structure))
+    if nearest.caveat:
+        raise _refusal(f"img_size={model.patch_embed.img_size}, whose maps are no multiple of the window,")
+    biases = [bias for key, bias in ours.state.items() if key.endswith(".qkv.bias")]
+    if ours.args["cosine_attn"] and any(bias.chunk(3)[1].any() for bias in biases):
+        raise _refusal("cosine_attn=True and a bias on k")
+
+    stock: Any = timm.create_model(nearest.name, **nearest.arguments)
+    _fill(stock, _at_index_coords(model, ours.state))
+    own = {key: stock.pretrained_cfg[key] for key in ("architecture", "first_conv", "classifier")}
+    stock.pretrained_cfg = carried_cfg(model) | own | {"num_classes": model.num_classes}
+    if not any_size:
+        write_note(stock.pretrained_cfg, "max_seq_len", None)
+    return stock, nearest.arguments, [f"{key}={ours.args[key]!r}" for key in nearest.details if key in ours.args]
+
+
+def _candidates(model: Any, ours: Description, in_timms_terms: Args) -> Iterator[_Candidate]:
+    wanted = _options(ours)
+    for cls, pools, pattern in _SWINS if ours.backbone == "swin" else _VITS:
+        accepted = inspect.signature(cls).parameters.keys() - _CLASSES_ONLY.get(cls, set())
+        name, arguments = _name(pattern, model), {key: in_timms_terms[key] for key in in_timms_terms if key in accepted}
+        arguments = {key: value for key, value in arguments.items() if value is not None}  # as `create_model` does
+        if pools and arguments["global_pool"] not in pools:
+            arguments["global_pool"] = ""
+        theirs = describe(timm.create_model(name, device="meta", **arguments))
+        offered = _options(theirs)
+        structure, details = ([key for key in keys if offered[key] != wanted[key]] for keys in (_STRUCTURE, _DETAILS))
+        yield _Candidate(name, arguments, structure, details, theirs.caveat)
+
+
+def _options(model: Description) -> Args:
+    """The arguments that decide a fit, with one spelling for each meaning."""
+    args = dict.fromkeys(_STRUCTURE + _DETAILS) | {"final_norm": True, "proj_bias": True, "norm_layer": "layernorm"}
+    args |= model.args | {"fc_norm": "fc_norm.weight" in model.state}
+    if args["swiglu_mlp"] and args["global_pool"] != "map":
+        args["act_layer"] = None
+    if args["rel_bias"] != "mlp" or model.backbone == "swin":
+        args["rel_bias_mode"] = None
+    if model.backbone == "swin":
+        args["window_size"] = None
+    else:
+        args["init_values"] = None  # a layer scale of one changes nothing
+    return {key: value or None for key, value in args.items()}
+
+
+def _timm_arguments(model: Any, any_size: bool) -> Args:
+    """The model's arguments under every name that one of timm's classes has for them."""
+    args, stem = model_arguments(model), model.patch_embed
+    args |= {"img_size": stem.img_size, "patch_size": stem.patch_size, "init_values": args.get("init_values") or None}
+    if args["norm_layer"] == "layernorm" or "depths" in args:
+        del args["norm_layer"]  # so that a name keeps its own eps
+    if "depths" in args:
+        counted_in = args.get("pretrained_window_sizes") or [0] * len(model.window_sizes)
+        counted_in = [given or window for given, window in zip(counted_in, model.window_sizes, strict=False)]
+        return args | {
+            "window_size": model.window_sizes,
+            "pretrained_window_sizes": counted_in,
+        }
+    has_rope, has_fc_norm = args["rope"] != "none", "fc_norm.weight" in model.state_dict()
+    rope_type = "mixed" if args["rope"] == "mixed" else "dinov3" if args["rope_coords"] == "centered" else "cat"
+    is_rescaled = args["rope"] == "axial" and model.blocks[0].attn.rope.coords == "rescaled"
+    return args | {
+        "dynamic_img_size": any_size,
+        "no_embed_class": True,
+        "pos_embed": "learn" if args["abs_pos"] else "none",
+        "use_abs_pos_emb": args["abs_pos"],
+        "num_reg_tokens": args["reg_tokens"],
+        "fc_norm": has_fc_norm,
+        "use_fc_norm": has_fc_norm,
+        "use_post_transformer_norm": args["final_norm"] and not has_fc_norm,
+        "use_pre_transformer_norm": args["pre_norm"],
+        "scale_mlp": args["scale_mlp_norm"],
+        "scale_attn_inner": args["scale_attn_norm"],
+        "use_rot_pos_emb": has_rope,
+        "attn_type": "rope",  # EVA's own attention has no bias on k
+        "rope_type": rope_type,
+        "rope_temperature": args["rope_theta"],
+        "rope_grid_indexing": "xy" if args["rope_axes"] == "xy" else "ij",
+        "rope_rotate_half": False,
+        "ref_feat_shape": saved_size(model.blocks[0].attn.rope.train_grid) if is_rescaled else None,
+        "use_rel_pos_bias": args["rel_bias"] == "table",
+        "rel_pos_type": f"mlp_{args['rel_bias_mode']}" if args["rel_bias"] == "mlp" else "bias",
+        "rel_pos_dim": args["rel_bias_dim"],
+    }
+
+
+def _name(pattern: str, model: Any) -> str:
+    """Every argument is passed explicitly, so the name is only a label."""
+    name = pattern.format(model.pretrained_cfg["architecture"].rpartition("_")[2])
+    return name if timm.is_model(name) and name not in ENTRYPOINTS else pattern.format("base")
+
+
+def _at_index_coords(model: Any, state: State) -> State:
+    """timm's mixed RoPE cannot rescale its coordinates. At one size, the frequencies can do that for it."""
+    args = model_arguments(model)
+    if args["rope"] != "mixed" or model.blocks[0].attn.rope.coords != "rescaled":
+        return state
+    grid = torch.tensor(model.patch_embed.grid_size)
+    steps = {key: state[key.replace("freqs", "train_grid")] / grid for key in state if key.endswith(".freqs")}
+    return state | {key: state[key] * step.flip(0)[:, None, None] for key, step in steps.items()}
+
+
+@torch.no_grad()
+def _fill(stock: Any, state: State) -> None:
+    """Give timm's model the weights that `describe` reads back as `state`. What it makes up gets the number zero."""
+    parameters = list(stock.double().parameters())
+    count = sum(parameter.numel() for parameter in parameters)
+    torch.nn.utils.vector_to_parameters(torch.arange(1, count + 1, dtype=torch.float64), parameters)
+    if type(stock) is Beit and stock.pos_embed is not None:
+        stock.pos_embed[:, 0] = 0  # it would be added to the class token
+    values = torch.zeros(1 + count)
+    for key, numbers in describe(stock).state.items():
+        if numbers.dtype == torch.float64:  # sizes and fixed frequencies are not
+            own = state[key] if key in state else torch.ones(numbers.shape)  # a layer scale that we lack
+            if own.shape != numbers.shape:  # timm's Swin shrinks its window to a small map
+                own = resample_table(own, [(side + 1) // 2 for side in numbers.shape[1:]], keeps_scale=True)
+            values[numbers.long()] = own
+    for parameter, own in zip(parameters, values[1:].split([p.numel() for p in parameters]), strict=True):
+        parameter.copy_(own.view_as(parameter))
+    stock.float()
+
+
+def _refusal(option: str, has_onnx: bool = True) -> ValueError:
+    formats = "the default format, or onnx" if has_onnx else "the default format"
+    return ValueError(f"No model of stock timm can hold {option} with this model's other options. Use {formats}.")
