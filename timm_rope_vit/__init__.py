@@ -3,6 +3,7 @@
 from .conversion.convert import convert
 from .conversion.distil import distil
 from .conversion.export import export
+from .conversion.speed_up import speed_up_sam
 from .data.padding import pad_batch
 from .inference.attention_maps import attention_maps
 from .layers.attention import Attention
@@ -27,4 +28,5 @@ __all__ = [
     "pad_batch",
     "register_encoding",
     "set_attention_backend",
+    "speed_up_sam",
 ]
