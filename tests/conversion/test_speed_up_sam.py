@@ -34,6 +34,17 @@ def test_outputs_hidden_states_and_gradients_are_the_stock_ones(checkpointing):
         assert_close(*grads, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("cast", [False, True])
+def test_bf16_stays_near_float32(device, cast):
+    sam, x = speed_up_sam(small_sam()).to(device), torch.randn(2, 3, 13, 24, device=device)
+    points = 12 * torch.rand(2, 3, 1, 2, device=device)
+    expected = sam(x, points).pred_masks
+    with torch.autocast(device, torch.bfloat16, enabled=not cast):
+        masks = (sam.bfloat16()(x.bfloat16(), points) if cast else sam(x, points)).pred_masks
+    assert torch.cosine_similarity(masks.float().flatten(), expected.flatten(), dim=0) > 0.98
+
+
 def test_checkpointing_runs_each_layer_again():
     sam, calls = speed_up_sam(small_sam()).train(), []
     sam.gradient_checkpointing_enable()

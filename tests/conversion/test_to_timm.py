@@ -94,6 +94,7 @@ def test_a_model_that_was_trained_off_its_stored_grid_is_copied_at_the_trained_s
         (AXIAL, {"norm_eps": 0.1}, "norm_eps=0.1"),
         (SWIN, {"img_size": 20}, "img_size"),
         (SWINV2, {}, "a bias on k"),
+        ("vit_relbias_sam_base", {"global_attn_indexes": [1]}, "neck_chans=256"),
     ],
 )
 def test_a_model_that_does_not_fit_is_refused_by_its_option(name, options, cause, tmp_path):
@@ -112,6 +113,13 @@ def test_a_run_keeps_its_labels_preprocessing_and_licence_and_can_be_replaced(cl
     assert cli("export", run, out, "--overwrite")[0] == 0
     assert cli("predict", out, tmp_path / "data/train/a/0.png")[0] == 0
     assert "Unknown model" in (out / "README.md").read_text().partition("\n# m\n\n")[2].splitlines()[0]
+
+
+def test_naflex_is_kept_or_refused(tmp_path):
+    exported(small(AXIAL), tmp_path / "any", data_config={"max_seq_len": 16})
+    assert "naflex=True" in (tmp_path / "any/README.md").read_text()
+    with pytest.raises(ValueError, match="max_seq_len=16"):
+        exported(small(TABLE), tmp_path / "one", data_config={"max_seq_len": 16})
 
 
 def test_a_swinv2_still_fits_after_training(tmp_path):

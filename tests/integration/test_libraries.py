@@ -10,6 +10,8 @@ from PIL import Image
 from support import SWINS, TINY, among, image_folder, save_run, small
 from torch.testing import assert_close
 
+from timm_rope_vit import export
+
 ENCODERS = among([*TINY, "vit_rope_axial_small"], quick=["swin_rope_mixed_tiny"], ci=["vit_rope_axial_small"])
 
 
@@ -70,3 +72,26 @@ def test_a_pyramid_serves_any_decoder_and_every_parameter_trains(architecture):
     assert logits.shape == (2, 3, 64, 96)
     logits.square().mean().backward()
     assert all(parameter.grad.any() for parameter in model.encoder.parameters())
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("decoder", ["DeepLabV3Plus", "DeepLabV3", "PAN"])
+def test_decoders_that_ask_for_an_output_stride_take_a_pyramid(decoder, tmp_path):
+    export(small("vit_rope_axial_tiny", pyramid=True), tmp_path / "m")
+    network = getattr(smp, decoder)(f"tu-local-dir:{tmp_path}/m", encoder_weights=True, classes=3).eval()
+    assert network(torch.randn(1, 3, 128, 160)).shape == (1, 3, 128, 160)
+
+
+@pytest.mark.ci
+def test_mask2former_trains_on_a_swin_from_a_folder(tmp_path):
+    stages = {"patch_size": 4, "depths": [1] * 4, "num_heads": [2] * 4}
+    swin, x = small("swin_rope_mixed_tiny", pyramid=True, **stages), torch.randn(1, 3, 64, 96)
+    export(swin, tmp_path / "m")
+    backbone = transformers.TimmBackbone.from_pretrained(f"local-dir:{tmp_path}/m", out_indices=[0, 1, 2, 3])
+    assert_close(list(backbone.eval()(x).feature_maps), swin.forward_intermediates(x, intermediates_only=True))
+    config = transformers.Mask2FormerConfig(backbone_config=backbone.config, encoder_layers=1, decoder_layers=2)
+    network = transformers.Mask2FormerForUniversalSegmentation(config)
+    network.model.pixel_level_module.encoder = backbone
+    masks = [(torch.rand(2, 64, 96) > 0.5).float()]
+    network.train()(x, mask_labels=masks, class_labels=[torch.tensor([0, 1])]).loss.backward()
+    assert all(parameter.grad.abs().sum() > 0 for name, parameter in backbone.named_parameters() if "freqs" in name)

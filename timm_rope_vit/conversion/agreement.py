@@ -27,7 +27,8 @@ def outputs_of(model: Any, images: Tensor, blocks: list[int]) -> Outputs:
         patches = features.movedim(1, -1)
     else:
         patches = features[:, getattr(model, "num_prefix_tokens", 0) :]
-    pooled, logits = model.forward_head(features, pre_logits=True), model.forward_head(features)
+    pooled = model.forward_head(features, pre_logits=True)
+    logits = model.get_classifier()(pooled)
     return Outputs(patches.float(), pooled.flatten(1).float(), logits.float(), [x.float() for x in inner])
 
 

@@ -25,9 +25,8 @@ def fit_tables(student: Any, teacher: Any, images: Tensor) -> None:
     def by_entry(weights: Tensor) -> Tensor:
         """(images, heads, queries, keys) -> (heads, entries)."""
         pairs = weights.mean(dim=0).flatten(1)
-        return pairs.new_full((len(pairs), 3 + student.blocks[0].attn.rel_bias.table[0].numel()), _FLOOR).index_add_(
-            1, entries, pairs
-        )
+        count = 3 + student.blocks[0].attn.rel_bias.table[0].numel()
+        return pairs.new_full((len(pairs), count), _FLOOR).index_add_(1, entries, pairs)
 
     def record(block: int, weights: Tensor) -> Tensor:
         targets[block] = by_entry(weights)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..hub.folder import ONNX_FILES, SIGNATURE, Saved, probe
 from ..hub.naflex import max_seq_len_of
 from ..hub.onnx_session import open_session
-from ..hub.tasks import class_names, task_of
+from ..hub.tasks import class_names, has_projection, task_of
 from ..hub.usage import onnx_usage
 from ..models.features import Features
 from .verify import excess_error, other_size
@@ -58,7 +58,7 @@ def write_graph(model: Any, file: Path, input_size: tuple[int, ...], metadata: d
 def _exported(model: Any, example: Tensor) -> Any:
     from .onnx_attention import attention  # it imports an optional package
 
-    output = "logits" if model.num_classes else "embeddings"
+    output = "logits" if _has_labels(model) else "embeddings"
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)  # its notes are for PyTorch's developers, and the result is verified
@@ -79,11 +79,15 @@ def _exported(model: Any, example: Tensor) -> Any:
         logger.setLevel(level)
 
 
+def _has_labels(model: Any) -> bool:
+    return model.num_classes > 0 and not has_projection(model)
+
+
 def _config(model: Any) -> dict[str, Any]:
     config = SIGNATURE | {"format": "onnx"} | resolve_input_data_config(model)
     if max_seq_len := max_seq_len_of(model):
         config |= {"max_seq_len": max_seq_len, "patch_size": model.patch_embed.patch_size}
-    if model.num_classes:
+    if _has_labels(model):
         names = class_names(model, descriptive=True) or [str(index) for index in range(model.num_classes)]
         config |= {"task": task_of(model), "label_names": names}
     return config

@@ -16,10 +16,9 @@ import torch
 from timm.models import Beit, Eva, SwinTransformer, SwinTransformerV2, VisionTransformer, VisionTransformerRelPos
 
 from ..formats.format import Args, State
-from ..formats.notes import write_note
 from ..hub.folder import SIGNATURE, Saved, model_arguments, probe, save_with_timm
+from ..hub.naflex import max_seq_len_of
 from ..hub.usage import timm_usage
-from ..models.entrypoints import ENTRYPOINTS
 from ..models.features import Features
 from ..ops.resample import resample_table
 from ..own_format import saved_size
@@ -79,7 +78,6 @@ def save_for_timm(model: Any, folder: Path, rates: dict[str, float]) -> Saved:
         if excess_error(expected, probe(loaded, size)):
             continue
         if not any_size:
-            write_note(model.pretrained_cfg, "max_seq_len", None)  # so that the card describes the crop
             sizes = f"It equals the source at {size[1]} x {size[2]} px, and takes no other size."
         elif not excess_error(probe(model, other := other_size(model)), probe(loaded, other)):
             sizes = (
@@ -88,7 +86,7 @@ def save_for_timm(model: Any, folder: Path, rates: dict[str, float]) -> Saved:
         else:
             continue
         return Saved(model, timm_usage(model, folder.name, sizes))
-    raise _refusal(" or ".join(details) or "this model's outputs")
+    raise _refusal(" or ".join(details) or "its hooks or patches")
 
 
 def _sources(model: Any) -> Iterator[tuple[Any, bool]]:
@@ -96,6 +94,8 @@ def _sources(model: Any) -> Iterator[tuple[Any, bool]]:
     args = model_arguments(model)
     if "depths" not in args and args["rel_bias"] == "none":
         yield model, True
+    if max_seq_len := max_seq_len_of(model):  # NaFlex, which needs every size
+        raise _refusal(f"max_seq_len={max_seq_len}")
     resized = copy.deepcopy(model)
     resized.set_input_size(model.pretrained_cfg["input_size"][1:])
     yield resized, False
@@ -117,8 +117,6 @@ def _stock_copy(model: Any, any_size: bool, rates: dict[str, float]) -> tuple[An
     _fill(stock, _at_index_coords(model, ours.state))
     own = {key: stock.pretrained_cfg[key] for key in ("architecture", "first_conv", "classifier")}
     stock.pretrained_cfg = carried_cfg(model) | own | {"num_classes": model.num_classes}
-    if not any_size:
-        write_note(stock.pretrained_cfg, "max_seq_len", None)
     return stock, nearest.arguments, [f"{key}={ours.args[key]!r}" for key in nearest.details if key in ours.args]
 
 
@@ -195,7 +193,7 @@ def _timm_arguments(model: Any, any_size: bool) -> Args:
 def _name(pattern: str, model: Any) -> str:
     """Every argument is passed explicitly, so the name is only a label."""
     name = pattern.format(model.pretrained_cfg["architecture"].rpartition("_")[2])
-    return name if timm.is_model(name) and name not in ENTRYPOINTS else pattern.format("base")
+    return name if timm.is_model(name) else pattern.format("base")
 
 
 def _at_index_coords(model: Any, state: State) -> State:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
+from torch import nn
 
 from ..formats.notes import read_note, write_note
 
@@ -43,6 +44,13 @@ def class_names(model: Any, descriptive: bool = False) -> list[str] | None:
     if not names:
         return None
     return [descriptions.get(name, name) for name in names] if descriptive else list(names)
+
+
+def has_projection(model: Any) -> bool:
+    """timm stores CLIP's projection as a head with a bias of zero, which no trained classifier has."""
+    is_clip = not isinstance(getattr(model, "norm_pre", nn.Identity()), nn.Identity)
+    head = model.get_classifier()
+    return is_clip and isinstance(head, nn.Linear) and (head.bias is None or not head.bias.any())
 
 
 def record_problem_type(cfg: dict[str, Any], problem_type: str | None) -> None:
