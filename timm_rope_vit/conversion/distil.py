@@ -34,9 +34,10 @@ _POOR_AGREEMENT = 0.8
 # Learning rates after each kind of fit, by the first of these parts that a parameter's name has.
 _RATES: dict[Any, dict[str, float]] = {
     fit_tables: {".rel_bias.": 3e-2, "": 3e-5},
-    fit_rope: {".rope.": 3e-3, ".qkv.bias": 1e-2, ".qkv.": 2e-4, "": 4e-5},
+    fit_rope: {".rope.": 3e-3, ".qkv.bias": 1e-2, "norm": 1.5e-3, ".bias": 1.5e-3, ".qkv.": 2e-4, "": 4e-5},
     None: {".rel_bias.table": 3e-2, ".rope.": 3e-3, ".qkv.": 3e-4, "": 7e-5},
 }
+_RATES_OF_TABLES_WITH_A_HEAD = {".rel_bias.": 6e-2, "norm": 1.5e-3, ".bias": 1.5e-3, "": 3e-5}
 
 
 def distil(
@@ -104,8 +105,9 @@ def _train(
     """The student stays in eval mode: dropout would only move it away from the teacher."""
     device, is_vit = next(student.parameters()).device, hasattr(student, "blocks")
     fit = _fit_for(student, teacher) if is_vit else None
+    rates = _RATES_OF_TABLES_WITH_A_HEAD if fit is fit_tables and student.num_classes else _RATES[fit]
     optimizer = torch.optim.AdamW(
-        _parameter_groups(student, _RATES[fit]), weight_decay=0.0, fused=device.type in ("cpu", "cuda")
+        _parameter_groups(student, rates), weight_decay=0.0, fused=device.type in ("cpu", "cuda")
     )
     progress = Progress(file, student, optimizer, settings)
     done = progress.load()
