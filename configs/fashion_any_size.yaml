@@ -1,4 +1,4 @@
-# A small ViT on Fashion-MNIST that keeps its accuracy at other sizes; docs/encodings.md has the figures.
+# A small ViT on Fashion-MNIST, trained at several sizes with rescaled coordinates.
 #   python scripts/fashion_mnist.py data/fashion
 #   timm-rope-vit run "$TIMM/train.py" -c configs/fashion_any_size.yaml
 device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin

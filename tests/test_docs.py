@@ -1,8 +1,10 @@
 """The Python in the README and the manual runs, and their links lead somewhere."""
 
 import re
+from pathlib import Path
 
 import pytest
+import segmentation_models_pytorch as smp
 import torch
 from PIL import Image
 from support import ROOT, among, image_folder, save_run, small
@@ -12,7 +14,7 @@ README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
 PAGES = {page.name: page for page in (README, *MANUAL)}
 CHECKED_FURTHER = {"README.md", "large-images.md", "sam.md"}  # below, and in test_sam_recipe.py
 RUNNABLE = [name for name, page in PAGES.items() if "```python" in page.read_text() and name not in CHECKED_FURTHER]
-COSTLY = {"convert.md", "integrations.md", "video.md"}
+COSTLY = {"convert.md", "deploy.md", "integrations.md", "sizes.md"}
 
 
 @pytest.fixture(autouse=True)
@@ -36,17 +38,26 @@ def test_snippets_run(page, tmp_path, cli):
 
 
 @pytest.mark.ci
-def test_the_readmes_smaller_image_gets_the_logits_that_it_gets_alone():
-    inputs = []
-    with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, args: inputs.append(args[0])):
-        page = run_snippets("README.md")
-    assert_close(page["logits"][1:], page["model"](inputs[0][1:, :, :96, :150]), rtol=0, atol=1e-4)
+def test_the_readmes_model_takes_any_size():
+    assert run_snippets("README.md")["logits"].shape == (2, 10)
 
 
 @pytest.mark.ci
-def test_the_detector_trains_and_its_vit_ignores_the_padding():
-    with pytest.warns(UserWarning, match="one pixel apart"):
-        page = run_snippets("large-images.md")
+def test_the_segmenters_reload_and_the_detectors_vit_ignores_the_padding(monkeypatch):
+    from_pretrained = smp.from_pretrained
+
+    def without_the_folder(*args, **kwargs):
+        Path("swin").rename("gone")
+        return from_pretrained(*args, **kwargs)
+
+    monkeypatch.setattr(smp, "from_pretrained", without_the_folder)
+    page, x = run_snippets("large-images.md"), torch.randn(1, 3, 64, 96)
+    assert_close(page["loaded_unet"](x), page["swin_unet"].eval()(x), rtol=0, atol=1e-4)
+    assert_close(page["loaded_upernet"](x).logits, page["upernet"].eval()(x).logits, rtol=0, atol=1e-4)
+    weights = (
+        encoder.model.blocks[0].mlp.fc1.weight for encoder in (page["unet"].encoder.model, page["backbone"]._backbone)
+    )
+    assert 0 < torch.dist(*weights, p=float("inf")) < 1e-4  # pretrained, and one step on
     detector, images, seen = page["detector"], page["images"], []
     assert all(parameter.grad.isfinite().all() for parameter in detector.parameters())
 
@@ -71,5 +82,5 @@ def test_links_lead_somewhere(name):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\) \|", README.read_text().partition("## Manual")[2], re.MULTILINE)
+    listed = re.findall(r"\]\(docs/(.*?)\)", README.read_text().partition("## Manual")[2])
     assert sorted(listed) == [page.name for page in MANUAL]

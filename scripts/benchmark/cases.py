@@ -97,7 +97,7 @@ def cpu_cases(has_bf16: bool) -> Iterator[Case]:
 
 
 def onnx_cases() -> Iterator[Case]:
-    """timm's models take free sizes only if asked, and its Swin is then exported for one size all the same."""
+    """Every graph has a free batch, height and width."""
     rivals = {TIMM_ROPE_VITS[0]: ROPE_VITS[:1], TIMM_ROPE_VITS[1]: ROPE_VITS[1:], TIMM_SWIN: SWINS[1:]}
     for (theirs, ours), batch in product(rivals.items(), (1, 8)):
         yield compare("time", Workload(theirs, batch=batch, onnx=True, arguments={"dynamic_img_size": True}), *ours)

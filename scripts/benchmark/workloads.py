@@ -12,7 +12,6 @@ from torch import Tensor
 
 import timm_rope_vit
 from timm_rope_vit.conversion.to_onnx import write_graph
-from timm_rope_vit.hub.onnx_session import open_session
 
 Step = Callable[[], object]
 
@@ -45,7 +44,12 @@ class Workload:
 
     def build(self, device: str) -> Step:
         if self.onnx:
-            session, images = open_session(self.exported()), torch.randn(self.batch, 3, self.size, self.size).numpy()
+            import onnxruntime  # the other cases need no extra
+
+            options = onnxruntime.SessionOptions()
+            options.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows the next in turn
+            session = onnxruntime.InferenceSession(self.exported(), options)
+            images = torch.randn(self.batch, 3, self.size, self.size).numpy()
             return lambda: session.run(None, {"images": images})
         torch.manual_seed(0)
         model = timm.create_model(self.model, img_size=self.size, drop_path_rate=0.0, device=device, **self.arguments)
