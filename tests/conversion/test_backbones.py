@@ -30,7 +30,7 @@ def test_a_swin_backbone_keeps_its_norms_and_its_shift_of_a_single_window(out_in
         x = torch.randn(shape)
         assert_same_maps(ours(x), theirs(x).feature_maps)
         assert_same_maps(ours(x, torch.tensor([shape[2:]] * len(x))), theirs(x).feature_maps)
-    assert_same_maps(torch.jit.script(ours.model).forward_intermediates(x, chosen)[1], theirs(x).feature_maps)
+    assert_same_maps(torch.jit.script(ours)(x), theirs(x).feature_maps)
 
 
 @pytest.mark.parametrize("options", [{}, {"apply_layernorm": False}, {"reshape_hidden_states": False}])

@@ -179,7 +179,7 @@ def test_the_command_adds_windows_and_a_pyramid(cli, tmp_path):
         ("sam", {"window_size": 5}, "exact=False"),
         ("sam", {"global_attn_indexes": []}, "exact=False"),
         ("swinv2", {"window_size": 2}, "exact=False"),
-        ("swinv2", {"pyramid": True}, "Leave out pyramid"),
+        ("swinv2", {"global_attn_indexes": [0]}, "Leave out global_attn_indexes"),
         ("relpos", {"global_attn_indexes": [0]}, "Pass window_size too"),
         ("relpos", {"window_size": 6, "global_attn_indexes": [2]}, "below depth=2"),
         ("relpos", {"window_size": -1}, "window_size"),

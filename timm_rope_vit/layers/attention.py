@@ -32,6 +32,7 @@ class Attention(nn.Module):
         qkv_bias: Give q, k and v a bias.
         qk_norm: Normalise q and k per head, before they are rotated.
         cosine: Make each logit the cosine of q and k, times a learned factor per head.
+        learns_key_bias: False gives k's part of the bias no gradient.
         scale_norm: Normalise the attention's output, before `proj`.
         proj_bias: Give `proj` a bias.
         attn_drop: Dropout on the attention weights.
@@ -51,6 +52,7 @@ class Attention(nn.Module):
         qkv_bias: bool = True,
         qk_norm: bool = False,
         cosine: bool = False,
+        learns_key_bias: bool = True,
         scale_norm: bool = False,
         proj_bias: bool = True,
         attn_drop: float = 0.0,
@@ -76,7 +78,7 @@ class Attention(nn.Module):
         self.scale = float(scale) if scale is not None else 1.0 if cosine else self.head_dim**-0.5
         self.num_prefix_tokens = num_prefix_tokens
         self.fused_attn = use_fused_attn()  # as in timm, false sends the weights through `attn_drop`
-        linear = FixedKeyBias if cosine and qkv_bias and rope is None else nn.Linear
+        linear = FixedKeyBias if qkv_bias and not learns_key_bias else nn.Linear
         self.qkv = linear(dim, 3 * dim, bias=qkv_bias, **dd)
         self.q_norm = norm_layer(self.head_dim, **dd) if qk_norm else None
         self.k_norm = norm_layer(self.head_dim, **dd) if qk_norm else None

@@ -148,12 +148,14 @@ def build_block(
     options = {field.name: getattr(args, field.name) for field in fields(EncodingSpec) if hasattr(args, field.name)}
     options |= {"num_heads": heads, "head_dim": head_width(dim, heads), "num_prefix_tokens": num_prefix}
     spec = EncodingSpec(grid=grid, pretrained_grid=pretrained_grid, **options)
+    is_swinv2 = args.cosine_attn and args.rope == "none" and not isinstance(args, VitArguments)
     attn = Attention(
         dim,
         heads,
         qkv_bias=args.qkv_bias,
         qk_norm=args.qk_norm,
         cosine=args.cosine_attn,
+        learns_key_bias=not is_swinv2,
         scale_norm=args.scale_attn_norm,
         proj_bias=args.proj_bias,
         attn_drop=args.attn_drop_rate,
