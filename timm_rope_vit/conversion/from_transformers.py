@@ -105,7 +105,7 @@ def _describe(config: Config, state: State, repository: Repository | None) -> De
     family = family_of(config)
     assert family.read_config and family.backbone
     if config.get("backbone_config"):
-        config, state = config["backbone_config"], _backbone_state(family, state)
+        config, state = _backbone_config(config), _backbone_state(family, state)
     state = _without_other_heads(state)
     args = family.read_config(config, family.rename(state))
     check_ranges(args)

@@ -6,8 +6,6 @@ import torch
 from timm.layers import get_device_dtype
 from torch import Tensor, nn
 
-from ..hub.folder import model_arguments
-from ..layers.checks import as_size
 from ..models.evaluating import evaluating
 from .from_transformers import is_transformers_model, outputs_to_compare
 
@@ -27,7 +25,8 @@ def verify(source: nn.Module, converted: Any, source_channels: int, is_inflated:
             expected, actual = outputs_to_compare(source, theirs, converted, ours)
         else:
             expected, actual = source(theirs), converted(ours)
-    if error := excess_error(expected.squeeze(), actual.squeeze(), theirs.dtype):  # a still clip's map has a depth
+    expected, actual = expected.squeeze(), actual.squeeze()  # a still clip's map has a depth of one
+    if error := excess_error(expected, actual, theirs.dtype):
         raise ValueError(
             f"The converted model differs from the source by {error:.2g}, so the source does something that its "
             "modules do not show. Remove its hooks and patches, and convert it in float32."
@@ -46,7 +45,6 @@ def excess_error(expected: Tensor, actual: Tensor, dtype: torch.dtype = torch.fl
 def other_size(model: Any) -> tuple[int, int, int]:
     """An input at which every rule for other sizes shows: lower than the trained one, and wider than any window."""
     (channels, height, width), (tall, wide) = model.pretrained_cfg["input_size"], model.patch_embed.patch_size
-    args = model_arguments(model)
-    if "depths" not in args and args.get("window_size"):
-        width = max(width, as_size("window_size", args["window_size"])[1] * wide)
+    if window := getattr(model, "window_size", None):  # a ViT's
+        width = max(width, window[1] * wide)
     return channels, (height // tall // 2 + 1) * tall, (width // wide + 3) * wide

@@ -6,7 +6,7 @@ from typing import Any
 from ..models.features import backbone_of
 from .naflex import max_seq_len_of
 
-_READ_PHOTO = """\
+_OPEN_ONNX = """\
 import json
 
 import numpy as np
@@ -15,7 +15,8 @@ from PIL import Image, ImageOps
 
 session = onnxruntime.InferenceSession("model.onnx")
 config = json.loads(session.get_modelmeta().custom_metadata_map["config"])
-
+"""
+_READ_PHOTO = """\
 image = ImageOps.exif_transpose(Image.open("photo.jpg"))
 if image.mode.startswith("I;16"):
     image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))"""
@@ -35,7 +36,7 @@ class Usage:
     library: str  # the Hub's name for it
     needs: str  # Markdown, for the top of the card
     code: str
-    sizes: str | None = None  # at which the files compute what the exported model does, if not at all of them
+    sizes: str | None = None  # at which the files compute what the exported model does; None for our own format
 
 
 def plugin_usage(model: Any, folder: str) -> Usage:
@@ -55,11 +56,15 @@ def onnx_usage(config: dict[str, Any], sizes: str) -> Usage:
     """`config` is the one in the model's metadata."""
     channels, height, width = config["input_size"]
     if channels in _MODES:
-        lines = [_READ_PHOTO, *[_ON_WHITE] * (channels != 4), f'image = image.convert("{_MODES[channels]}")']
+        lines = [
+            _OPEN_ONNX,
+            _READ_PHOTO,
+            *[_ON_WHITE] * (channels != 4),
+            f'image = image.convert("{_MODES[channels]}")',
+        ]
         lines += [*_resizing(config), _RUN_ONNX]
     else:
-        lines = [_READ_PHOTO.partition("\nimage = ")[0]]
-        lines += [f"image = np.zeros({(height, width, channels)})  # your bands, from 0 to 255", _RUN_ONNX]
+        lines = [_OPEN_ONNX, f"image = np.zeros({(height, width, channels)})  # your bands, from 0 to 255", _RUN_ONNX]
     lines.append(_PRINTS.get(config.get("task", ""), "print(outputs[0])"))
     return Usage("onnx", "This model needs only `pip install onnxruntime numpy pillow`.", "\n".join(lines), sizes)
 
