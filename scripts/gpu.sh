@@ -5,7 +5,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONPATH="$PWD"
 python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no CUDA device.")' || exit 1
-python -m pytest -m cuda tests/ops
+python -m pytest -m cuda tests/ops tests/integration/test_cuda.py tests/conversion/test_speed_up_sam.py
 status=$?
 python scripts/benchmark --device cuda "$@" || exit
 exit $status

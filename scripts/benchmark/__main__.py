@@ -26,7 +26,8 @@ CUDA_START_LIMIT = 360  # seconds after which no case starts, so that a GPU run 
 def label(workload: Workload) -> str:
     kernels = [name for name in (workload.backend, workload.rotation) if name not in ("auto", "torch")]
     kernels += ["onnxruntime"] * workload.onnx
-    return " + ".join([workload.model, *kernels]) + f", {describe_size(workload)}"
+    arguments = [f"{name}={value}" for name, value in workload.arguments.items()]
+    return ", ".join([" + ".join([workload.model, *kernels]), describe_size(workload), *arguments])
 
 
 def report(case: Case, device: str, budget: float) -> str:
@@ -47,8 +48,8 @@ def report(case: Case, device: str, budget: float) -> str:
 def usable_backends() -> list[str]:
     with suppress(RuntimeError):
         set_attention_backend("xformers")
-        return ["sdpa", "math", "xformers"]
-    return ["sdpa", "math"]
+        return ["math", "xformers"]
+    return ["math"]
 
 
 def main() -> None:

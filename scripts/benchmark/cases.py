@@ -133,19 +133,20 @@ def large_image_cases(bf16: bool) -> Iterator[Case]:
 
 
 def cuda_cases(backends: list[str]) -> Iterator[Case]:
-    """Most telling first, since the run stops at its time limit."""
-    rivals = {PLAIN_VIT: ROPE_VITS, "deit3_base_patch16_224": ("vit_rope_axial_base", "vit_rope_mixed_base")}
-    rivals[TIMM_SWIN] = SWINS
-    for compiled, (baseline, models), train in product((False, True), rivals.items(), (False, True)):
-        case = compare("time", Workload(baseline, batch=128, train=train, bf16=True, compiled=compiled), *models)
-        if compiled and baseline == TIMM_SWIN:
-            case = replace(case, others=case.others[1:2])  # each Swin compiles eight different blocks
-        elif not compiled:
-            variants = [replace(w, rotation="triton") for w in case.others if "rope" in w.model]
+    """Compiled models come last, since they take longest and the run stops at its time limit."""
+    steps: list[dict[str, Any]] = [{"train": train, "bf16": True} for train in (False, True)]
+    rivals = [(Workload(PLAIN_VIT), ROPE_VITS), *FAMILIES]
+    for (theirs, ours), step in product(rivals, steps):
+        case = compare("time", replace(theirs, batch=128, **step), *ours)
+        variants = [replace(workload, rotation="triton") for workload in case.others if "rope" in workload.model]
+        if theirs.model in (PLAIN_VIT, TIMM_SWIN):
             variants += [replace(case.others[-1], backend=backend) for backend in backends]
-            case = replace(case, others=(*case.others, *variants))
-        yield case
-        if not compiled and baseline == TIMM_SWIN:
-            for quantity in ("time", "memory"):
-                yield compare(quantity, Workload(TIMM_BIAS, 768, 8, train, bf16=True), "vit_relbias_small")
-    yield from large_image_cases(bf16=True)
+        yield replace(case, others=(*case.others, *variants))
+    large = [(theirs, ours) for theirs, ours in LARGE if not ours.padded]
+    large += [(Workload(TIMM_DINOV2, 3108, 1), Workload(WINDOWED_DINOV2, 3108, 1))]
+    large += [(Workload(TIMM_BIAS, 768, 8), Workload("vit_relbias_small", 768, 8))]
+    large += [(Workload(TIMM_SAM, 1024, 4), Workload(SAM, 1024, 4))]
+    for (theirs, ours), step, quantity in product(large, steps, ("time", "memory")):
+        yield Case(quantity, replace(theirs, **step), (replace(ours, **step),))
+    for (theirs, ours), step in product([rivals[0], (Workload(TIMM_SWIN), SWINS[1:2])], steps):
+        yield compare("time", replace(theirs, batch=128, compiled=True, **step), *ours)

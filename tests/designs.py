@@ -1,0 +1,82 @@
+"""Small models that between them use every option of position, and batches of mixed sizes for them."""
+
+import torch
+import torch.nn.functional as F
+from support import TINY, small
+from timm.data.naflex_transforms import patchify_image
+
+from timm_rope_vit import register_encoding
+
+
+@register_encoding("rel_bias", "test-fraction")
+class FractionOfTheSide(torch.nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+
+    def forward(self, grid):
+        dy, dx = (torch.arange(1 - side, side) / side for side in grid)
+        return (3 * dy[:, None] - 2 * dx)[None]
+
+
+@register_encoding("rope", "test-fraction")
+class FractionOfTheGrid(torch.nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+        self.pairs = spec.head_dim // 2
+
+    def forward(self, grid):
+        return torch.linspace(0, 9, grid[0] * grid[1])[:, None, None].expand(-1, 1, self.pairs)
+
+
+SAM = {"rel_bias": "decomposed", "window_mode": "padded", "neck_chans": 8, "class_token": False, "abs_pos": True}
+MLP = {"rel_bias": "mlp", "rel_bias_dim": 8}
+VITS = {
+    "axial": (TINY[0], {}),
+    "rescaled": (TINY[1], {"rope_coords": "rescaled", "abs_pos": True, "global_pool": "avg", "reg_tokens": 2}),
+    "centered": (TINY[0], {"rope_coords": "centered", "global_pool": "map", "qk_norm": True}),
+    "table": (TINY[2], {"global_pool": "avgmax", "pool_include_prefix": True}),
+    "cropping": (TINY[2], {"dynamic_img_pad": False, "abs_pos": True, "pos_embed_antialias": False}),
+    "mlp": (TINY[2], MLP | {"rel_bias_mode": "swin", "global_pool": "token_avg"}),
+    "alibi": (TINY[0], {"rel_bias": "alibi", "rope_coords": "rescaled", "class_token": False, "global_pool": "max"}),
+    "windows": (TINY[1], {"window_size": (3, 4), "global_attn_indexes": [1], "rel_bias": "table"}),
+    "sam": (TINY[2], SAM | {"window_size": 3, "global_attn_indexes": [1], "rope": "mixed"}),
+    "registered": (TINY[0], {"rope": "test-fraction", "rel_bias": "test-fraction"}),
+}
+SWINS = {
+    "swin axial": (TINY[3], {"abs_pos": True, "rope_coords": "rescaled"}),
+    "swin mixed": (TINY[4], {"rel_bias": "alibi", "global_pool": "max", "window_size": (3, 5)}),
+    "swin table": (TINY[5], {}),
+    "swinv2": (TINY[4], MLP | {"post_norm": True, "cosine_attn": True}),
+    "swin registered": (TINY[3], {"rope": "test-fraction", "rel_bias": "test-fraction"}),
+}
+DESIGNS = VITS | SWINS
+SIZES = [(27, 14), (9, 33), (16, 16), (5, 4)]
+WHOLE_PATCHES = [(28, 12), (8, 36), (16, 16), (4, 4)]
+
+
+def model_of(design, **options):
+    name, arguments = DESIGNS[design]
+    return small(name, **arguments | options)
+
+
+def images_of(sizes):
+    return [torch.randn(3, *size, requires_grad=True) for size in sizes]
+
+
+def padded(images, value=torch.nan):
+    """A batch that is larger than any of its images, and their sizes."""
+    sizes = torch.tensor([image.shape[1:] for image in images])
+    lacking = (sizes.amax(0) + 3 - sizes).flip(1)
+    pads = torch.stack((torch.zeros_like(lacking), lacking), dim=2).flatten(1).tolist()
+    return torch.stack([F.pad(image, pad, value=value) for image, pad in zip(images, pads, strict=True)]), sizes
+
+
+def naflex(images, slots=30):
+    """A batch as timm's loader makes it, but with NaN for its padding."""
+    columns = zip(*(patchify_image(image, (4, 4)) for image in images), strict=True)
+    return {
+        key: torch.stack([F.pad(x, (0, 0) * (x.ndim - 1) + (0, slots - len(x)), value=value) for x in column])
+        for key, column, value in zip(
+            ("patches", "patch_coord", "patch_valid"), columns, (torch.nan, 0, 0), strict=True
+        )
+    } | {"seq_len": slots}
