@@ -146,9 +146,31 @@ def test_the_command_that_prepare_prints_trains_a_model_that_predict_agrees_with
     assert "| 100.0 |" in cli("sweep", "model", "--data", "photos", "--sizes", 16)[1]
 
 
-@slow
-def test_the_manuals_naflex_commands_learn_what_a_centre_crop_would_miss(timm_checkout, cli, tmp_path, monkeypatch):
+@pytest.fixture
+def manuals_commands(timm_checkout, tmp_path, monkeypatch):
+    """Run the commands of a section of the training guide, each with an addition, and return what they print."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TIMM", str(timm_checkout))
+    monkeypatch.setenv("PATH", str(COMMAND.parent), prepend=":")
+
+    def run_section(title, additions):
+        block = re.search(rf"## {title}.*?```sh\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)[1]
+        commands = block.replace("\\\n", "").splitlines()
+        return [run("bash", "-c", f"{line} {addition}") for line, addition in zip(commands, additions, strict=True)]
+
+    return run_section
+
+
+@slow
+def test_the_manuals_commands_train_from_scratch_in_one_process(manuals_commands, cli, tmp_path):
+    assert cli("prepare", image_folder(tmp_path / "photos", ["cat", "dog"]), "data")[0] == 0
+    manuals_commands("From scratch", ["--device cpu --epochs 1 --batch-size 8 --img-size 16 --workers 1", ""])
+    config = timm.create_model("local-dir:scratch-model", pretrained=True).pretrained_cfg
+    assert (config["architecture"], config["label_names"]) == ("vit_rope_axial_small", ["cat", "dog"])
+
+
+@slow
+def test_the_manuals_naflex_commands_learn_what_a_centre_crop_would_miss(manuals_commands, cli, tmp_path):
     for name, colour in (("cat", "black"), ("dog", "white")):  # the class shows only outside the central square
         (tmp_path / "photos" / name).mkdir(parents=True)
         for index in range(20):
@@ -158,15 +180,9 @@ def test_the_manuals_naflex_commands_learn_what_a_centre_crop_would_miss(timm_ch
     assert cli("prepare", "photos", "data")[0] == 0
     export(timm.create_model("vit_rope_mixed_tiny", **small_args("vit") | {"init_values": 0}), "base")
 
-    page = (ROOT / "docs/training.md").read_text()
-    commands = re.search(r"## NaFlex.*?```sh\n(.*?)```", page, re.DOTALL)[1].replace("\\\n", "").splitlines()
     # A small base stands in for the download, and needs a rate at which it learns.
     additions = ["--device cpu --model local-dir:base --lr 1e-2", "", "", "", "--device cpu"]
-    monkeypatch.setenv("TIMM", str(timm_checkout))
-    monkeypatch.setenv("PATH", str(COMMAND.parent), prepend=":")
-    _, exported, resized, native, validated = (
-        run("bash", "-c", f"{command} {addition}") for command, addition in zip(commands, additions, strict=True)
-    )
+    _, exported, resized, native, validated = manuals_commands("NaFlex", additions)
     assert "top1 of 100.00 on the validation images. Re-checked by class name on all 8: 100.00" in exported
     for predicted in (resized, native):
         assert [line.split()[-1] for line in predicted.splitlines()[1::3]] == ["cat"] * 20

@@ -93,8 +93,8 @@ def _geometry(config: Config, img_size: Size) -> tuple[dict[str, Any], list[str]
         keeps_shape or any((a - b) % 4 == 3 for a, b in zip(resized, final, strict=True))
     ):
         _warn(
-            "timm rounds the offset of do_center_crop to the nearest pixel and transformers rounds it down, "
-            "so the crops of some images lie one pixel apart."
+            "timm and transformers round the place of a centre crop differently, so their crops of some images lie "
+            "one pixel apart. This matters only if you compare outputs with transformers' own."
         )
     return {"input_size": final, "crop_pct": crop_pct, "crop_mode": "center" if keeps_shape else "squash"}, lacking
 
