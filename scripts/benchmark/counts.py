@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-import timm
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -60,8 +59,7 @@ class FusedAttention(TorchFunctionMode):
 def count(workload: Workload) -> Count:
     set_attention_backend(rotation=workload.rotation)
     train, size = workload.train, workload.size
-    model = timm.create_model(workload.model, **{"img_size": size} | workload.arguments, device="meta")
-    model.to(torch.bfloat16).train(train)
+    model = workload.create_model("meta").to(torch.bfloat16)
     for parameter in model.parameters():  # a step adds to the gradients
         parameter.grad = torch.empty_like(parameter)
     images = torch.empty(workload.batch, 3, size, size, device="meta", dtype=torch.bfloat16)

@@ -8,7 +8,7 @@ from typing import Any
 
 import timm
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import timm_rope_vit
 from timm_rope_vit.conversion.to_onnx import write_graph
@@ -34,6 +34,11 @@ class Workload:
     padded: bool = False  # counted with `image_sizes`
     arguments: dict[str, Any] = field(default_factory=dict)
 
+    def create_model(self, device: str, **options: Any) -> nn.Module:
+        """It is built for the input's size, unless the arguments name another."""
+        arguments = {"img_size": self.size} | self.arguments | options
+        return timm.create_model(self.model, device=device, **arguments).train(self.train)
+
     def exported(self) -> Path:
         """The file is kept for the run, so that a fresh process need not export it again."""
         file = Path(os.environ[ONNX_FOLDER], f"{self.model}.onnx")
@@ -52,8 +57,7 @@ class Workload:
             images = torch.randn(self.batch, 3, self.size, self.size).numpy()
             return lambda: session.run(None, {"images": images})
         torch.manual_seed(0)
-        model = timm.create_model(self.model, img_size=self.size, drop_path_rate=0.0, device=device, **self.arguments)
-        model.train(self.train)
+        model = self.create_model(device, drop_path_rate=0.0)
         if self.compiled:
             for module in model.modules():  # equal blocks share one graph, so this compiles in seconds
                 if type(module).__name__.endswith("Block"):
