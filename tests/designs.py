@@ -1,8 +1,9 @@
 """Small models that between them use every option of position, and batches of mixed sizes for them."""
 
+import timm
 import torch
 import torch.nn.functional as F
-from support import TINY, small
+from support import SMALL_VIT, TINY, sharpen, small
 from timm.data.naflex_transforms import patchify_image
 
 from timm_rope_vit import register_encoding
@@ -57,6 +58,17 @@ WHOLE_PATCHES = [(28, 12), (8, 36), (16, 16), (4, 4)]
 def model_of(design, **options):
     name, arguments = DESIGNS[design]
     return small(name, **arguments | options)
+
+
+def volume_model(name, **options):
+    window = {"window_size": (2, 3, 4)} if name.startswith("swin") else {}
+    return small(name, **{"img_size": (4, 16, 16), "patch_size": (2, 4, 4)} | window | options)
+
+
+def plain_vit(**options):
+    model = sharpen(timm.create_model("vit_tiny_patch16_224", **SMALL_VIT | {"num_classes": 5} | options))
+    model.pos_embed.data *= 6  # so that position matters as much as in a real model
+    return model
 
 
 def images_of(sizes):

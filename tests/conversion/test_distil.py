@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import timm
 import torch
+from designs import SAM, plain_vit
 from PIL import Image
 from sklearn.datasets import load_sample_image
-from support import SMALL_VIT, sharpen, small
+from support import small
 from torch.testing import assert_close
 from torchvision.transforms import ToTensor
 
@@ -22,13 +23,6 @@ from timm_rope_vit.hub.folder import model_arguments
 pytestmark = pytest.mark.filterwarnings("ignore:On held-out crops", "ignore:.*one pixel apart")
 TEMPLE = Image.fromarray(load_sample_image("china.jpg"))
 SCAN = TEMPLE.reduce(4)
-SAM = {"rel_bias": "decomposed", "window_mode": "padded", "neck_chans": 8, "class_token": False, "abs_pos": True}
-
-
-def plain_vit(**options):
-    model = sharpen(timm.create_model("vit_tiny_patch16_224", **SMALL_VIT | {"num_classes": 5} | options))
-    model.pos_embed.data *= 6  # so that position matters as much as in a real model
-    return model
 
 
 def cosines(model):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import timm
 import torch
-from designs import DESIGNS, SIZES, VITS, WHOLE_PATCHES, images_of, model_of, naflex, padded
+from designs import DESIGNS, SIZES, VITS, WHOLE_PATCHES, images_of, model_of, naflex, padded, plain_vit, volume_model
 from PIL import Image
 from sklearn.datasets import load_sample_image
-from support import SMALL_VIT, TINY, fit_run, gradients, photos, sharpen, small
+from support import TINY, fit_run, gradients, photos, sharpen
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
@@ -42,7 +42,7 @@ def moved(inputs, device, dtype=torch.float32):
 
 
 def step(model, inputs, dtype=torch.float32):
-    """The features, and every gradient that they have."""
+    """The features, and their gradients for the weights of attention and of the embeddings."""
     with torch.autocast(GPU, dtype, enabled=dtype != torch.float32):
         features = model.forward_features(**inputs)
     trained = {name: parameter for name, parameter in model.named_parameters() if "attn." in name or "embed" in name}
@@ -99,8 +99,7 @@ def test_real_widths_and_lengths(design):
 
 @pytest.mark.parametrize("name", TINY)
 def test_volumes(name):
-    window = {"window_size": (2, 3, 4)} if name.startswith("swin") else {}
-    model = small(name, img_size=(4, 16, 16), patch_size=(2, 4, 4), **window).to(GPU)
+    model = volume_model(name).to(GPU)
     inputs = {"x": torch.randn(2, 3, 5, 18, 27, device=GPU)}
     for dtype in TOLERANCES:
         assert_near(step(model, inputs, dtype), formula(model, inputs), dtype)
@@ -171,8 +170,7 @@ def test_commands_give_what_they_give_on_a_cpu(name, cli, tmp_path, monkeypatch)
 @pytest.mark.filterwarnings("ignore:On held-out crops", "ignore:.*one pixel apart")
 @pytest.mark.parametrize("options", [{}, {"rope": "axial"}, {"rope": "mixed"}])
 def test_distilling_learns_as_on_a_cpu(options):
-    teacher = sharpen(timm.create_model("vit_tiny_patch16_224", **SMALL_VIT, num_classes=5))
-    teacher.pos_embed.data *= 6  # so that position matters as much as in a real model
+    teacher = plain_vit()
     photo, x = Image.fromarray(load_sample_image("china.jpg")), torch.randn(16, 3, 16, 16)
 
     def error(device):

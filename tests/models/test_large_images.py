@@ -5,6 +5,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from designs import SAM
 from support import TINY, VITS, among, gradients, small, small_args
 from timm.models._hub import save_for_hf
 from torch.testing import assert_close
@@ -14,7 +15,6 @@ import timm_rope_vit
 from timm_rope_vit import attention_maps, register_encoding, set_attention_backend
 from timm_rope_vit.layers import registry
 
-SAM = {"rel_bias": "decomposed", "window_mode": "padded", "neck_chans": 8, "class_token": False, "abs_pos": True}
 DESIGNS = {
     "windows": (TINY[1], {"window_size": (3, 4), "global_attn_indexes": [1], "rel_bias": "table", "reg_tokens": 1}),
     "sam": (TINY[2], SAM | {"window_size": 3, "global_attn_indexes": [1], "rope": "mixed"}),

@@ -2,20 +2,16 @@
 
 import pytest
 import torch
+from designs import volume_model
 from support import TINY, among, gradients, small
 from torch.testing import assert_close
 
 from timm_rope_vit import set_attention_backend
 
 
-def model_of(name, **options):
-    window = {"window_size": (2, 3, 4)} if name.startswith("swin") else {}
-    return small(name, **{"img_size": (4, 16, 16), "patch_size": (2, 4, 4)} | window | options)
-
-
 @pytest.mark.parametrize("name", TINY)
 def test_any_size_agrees_with_plain_math_and_depends_on_the_order_of_frames(name):
-    model = model_of(name)
+    model = volume_model(name)
     for size in [(1, 3, 2), (5, 18, 27), (12, 44, 40)]:
         x = torch.randn(1, 3, *size)
         set_attention_backend("math")
@@ -34,14 +30,14 @@ def test_any_size_agrees_with_plain_math_and_depends_on_the_order_of_frames(name
     ("name", "shapes"), [(TINY[1], [(2, 32, 3, 5, 7)] * 2), (TINY[5], [(2, 3, 5, 7, 16), (2, 3, 3, 4, 32)])]
 )
 def test_features_only(name, shapes):
-    maps = model_of(name, features_only=True)(torch.randn(2, 3, 5, 18, 27))
+    maps = volume_model(name, features_only=True)(torch.randn(2, 3, 5, 18, 27))
     assert [tuple(level.shape) for level in maps] == shapes
 
 
 @pytest.mark.parametrize("name", among(TINY, ci=[TINY[1], TINY[5]]))
 @torch.no_grad()
 def test_scripted_and_compiled(name):
-    model, x = model_of(name, abs_pos=True), torch.randn(2, 3, 5, 18, 27)
+    model, x = volume_model(name, abs_pos=True), torch.randn(2, 3, 5, 18, 27)
     for captured in (torch.jit.script(model), torch.compile(model, backend="eager", fullgraph=True)):
         assert_close(captured(x), model(x), rtol=1e-4, atol=1e-4)
 
@@ -49,12 +45,12 @@ def test_scripted_and_compiled(name):
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (lambda: model_of(TINY[0])(torch.zeros(1, 3, 16, 16)), r"\(batch, channels, depth, height, width\)"),
+        (lambda: volume_model(TINY[0])(torch.zeros(1, 3, 16, 16)), r"\(batch, channels, depth, height, width\)"),
         (lambda: small(TINY[0])(torch.zeros(1, 3, 4, 16, 16)), r"\(batch, channels, height, width\)"),
         (lambda: small(TINY[0], img_size=(4, 16, 16)), "patch_size of three numbers"),
-        (lambda: model_of(TINY[0], img_size=(16, 16)), r"\(depth, height, width\)"),
-        (lambda: model_of(TINY[0], rel_bias="decomposed"), "serves two axes"),
-        (lambda: model_of(TINY[0], pyramid=True), "serve two axes"),
+        (lambda: volume_model(TINY[0], img_size=(16, 16)), r"\(depth, height, width\)"),
+        (lambda: volume_model(TINY[0], rel_bias="decomposed"), "serves two axes"),
+        (lambda: volume_model(TINY[0], pyramid=True), "serve two axes"),
     ],
 )
 def test_misuse_is_named(misuse, message):
