@@ -115,6 +115,9 @@ def _whole_patches(x: Tensor, channels: int, patch_size: list[int], pad: bool) -
     shape = "(batch, channels, height, width)" if len(patch_size) == 2 else "(batch, channels, depth, height, width)"
     if x.ndim != 2 + len(patch_size):
         raise ValueError(f"Expected images of shape {shape}, not {list(x.shape)}.")
+    if channels == 1 and not torch.jit.is_tracing() and x.shape[1] == 3:
+        # transformers' pipeline opens every photo as RGB. These are the weights by which Pillow makes it grey.
+        x = 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]
     if not torch.jit.is_tracing() and x.shape[1] != channels:
         raise ValueError(
             f"The model takes {channels} channels in {shape}, but the "
