@@ -3,10 +3,11 @@ import json
 import pytest
 import timm
 import torch
-from support import small
+from support import SMALL_VIT, sharpen, small
 from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
+from timm_rope_vit import convert, export
 from timm_rope_vit.hub.folder import model_arguments
 
 
@@ -77,3 +78,37 @@ def test_a_number_out_of_range_is_refused_by_name(argument):
 def test_a_strangers_folder_is_refused_at_a_stated_limit(tmp_path, cli, name, change):
     (tmp_path / "config.json").write_text(json.dumps({"architecture": name, "pretrained_cfg": {}} | change))
     assert "must lie between" in cli("predict", tmp_path, "image.png")[2]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"rope_temperature": 7.0, "rope_grid_indexing": "ij"},
+        {"ref_feat_shape": (3, 2), "num_reg_tokens": 2, "use_abs_pos_emb": True, "no_embed_class": True},
+        {"rope_type": "cat", "scale_mlp": True, "use_pre_transformer_norm": True, "rope_grid_offset": 0.0},
+    ],
+    ids=lambda arguments: next(iter(arguments)),
+)
+def test_timms_arguments_mean_what_they_do_in_timm_and_survive_saving(arguments, tmp_path):
+    theirs = sharpen(timm.create_model("vit_small_patch16_rope_224", num_classes=5, **SMALL_VIT | arguments))
+    model, x = small("vit_rope_axial_tiny", **arguments), torch.randn(2, 3, 16, 16)
+    weights = {key: value for key, value in convert(theirs).state_dict().items() if ".rope." not in key}
+    assert all(".rope." in key for key in model.load_state_dict(weights, strict=False).missing_keys)
+    assert_close(model(x), theirs(x), rtol=0, atol=1e-4)
+    export(model, tmp_path / "saved")
+    assert_close(timm.create_model(f"local-dir:{tmp_path / 'saved'}", pretrained=True).eval()(x), model(x))
+    assert_close(convert(model)(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"weight_init": "jax"}, TypeError, "weight_init='jax'. Weights start as with timm's default"),
+        ({"rope_type": "dinov3"}, TypeError, 'rope_coords="centered"'),
+        ({"use_fc_norm": True}, TypeError, "Pass fc_norm"),
+        ({"rope_temperature": 10, "rope_theta": 20}, ValueError, "Pass one of the two"),
+    ],
+)
+def test_timms_other_arguments_get_our_equivalent(arguments, error, message):
+    with pytest.raises(error, match=message):
+        small("vit_rope_axial_tiny", **{"weight_init": "skip"} | arguments)

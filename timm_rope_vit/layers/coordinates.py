@@ -24,8 +24,14 @@ class CoordinateEncoding(Encoding):
         self.register_load_state_dict_pre_hook(fit_train_grid)
 
     def reset_parameters(self) -> None:
-        if self.initial_grid is not None and self.train_grid is not None:
-            self.train_grid = size_buffer(self.initial_grid, self.train_grid.device)
+        if self.initial_grid is not None:
+            self.set_train_grid(self.initial_grid)
+
+    def set_train_grid(self, grid: tuple[int, ...]) -> None:
+        """Replace the training grid, if this encoding has one."""
+        if self.train_grid is not None:
+            self.initial_grid = grid
+            self.train_grid = size_buffer(grid, self.train_grid.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def keep_precision(tensor: Tensor) -> Tensor:  # 16-bit frequencies are off by radians across a large grid

@@ -19,6 +19,7 @@ from ..formats.format import State
 from ..formats.loading import filter_checkpoint, filter_features
 from ..formats.notes import record_base_model
 from ..layers.checks import as_size, axes_of, check_choice
+from ..layers.coordinates import CoordinateEncoding
 from .backbone import Backbone, adopt_input_size
 from .features import STRIDES, Features, Pyramid
 from .limits import check_ranges
@@ -34,6 +35,7 @@ def build(
     backbone: type[Backbone], name: str, defaults: dict[str, Any], pretrained: bool, kwargs: dict[str, Any]
 ) -> nn.Module:
     """Create the entrypoint `name`, with the caller's `kwargs` over its `defaults`."""
+    reference_grid = kwargs.get("ref_feat_shape")
     kwargs = read_text_values(backbone, kwargs, kwargs.get("pretrained_model_args", {}))
     has_text = kwargs.pop(TEXT_IS_READ, False)
     cfg = resolve_pretrained_cfg(name, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay"))
@@ -58,7 +60,7 @@ def build(
     # timm reads an img_size as two sides, so one of three goes around it.
     unseen = {"img_size": arguments.pop("img_size")} if axes == 3 and "img_size" in arguments else {}
     constructor: Any = partial(backbone, **unseen)
-    with torch.serialization.safe_globals([_SETTINGS_AS_MAPPING]), explained_downloads():
+    with torch.serialization.safe_globals([_SETTINGS_AS_MAPPING]), explained_downloads(cfg.hf_hub_id):
         model: Any = build_model_with_cfg(
             constructor,
             name,
@@ -71,6 +73,8 @@ def build(
         if not isinstance(model, Features) or model.state_dict().keys() != of_the_wrapper.keys():
             raise ValueError("These weights are a features_only model's. Load them with its own out_indices.")
         model.load_state_dict(of_the_wrapper | {f"model.{key}": t for key, t in model.model.state_dict().items()})
+    if reference_grid is not None:
+        _set_train_grid(model, as_size("ref_feat_shape", reference_grid, axes))
     if pretrained:
         record_base_model(model.pretrained_cfg)
     update_model_args(model, **unseen)
@@ -83,6 +87,12 @@ def build(
     if kwargs.get("img_size", saved_img_size) != saved_img_size and "input_size" not in overlay:
         adopt_input_size(model, as_size("img_size", kwargs["img_size"], axes))
     return model
+
+
+def _set_train_grid(model: nn.Module, grid: tuple[int, ...]) -> None:
+    for module in model.modules():
+        if isinstance(module, CoordinateEncoding):
+            module.set_train_grid(grid)
 
 
 def _take_feature_cfg(backbone: type[Backbone], defaults: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from types import UnionType
 from typing import Any, get_args, get_origin
 
 from .backbone import Backbone
+from .timm_names import under_our_names
 
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", list: "a list such as [2, 4]"}
 _BUILDER_TYPES = {"features_only": bool, "dynamic_img_size": bool, "out_indices": int | Sequence[int] | None}
@@ -17,8 +18,9 @@ TEXT_IS_READ = "text_is_read"
 
 
 def read_text_values(backbone: type[Backbone], arguments: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    """The arguments, with text read as the value that it stands for. `saved` are those from a config.json."""
+    """The arguments under our names, with text read as the value that it stands for. `saved` are a config.json's."""
     types = {name: p.annotation for name, p in inspect.signature(backbone).parameters.items()} | _BUILDER_TYPES
+    arguments = under_our_names(arguments, types)
     meanings: dict[str, Any] = {}
     old_flags = {}
     for name, value in arguments.items():
