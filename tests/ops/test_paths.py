@@ -41,6 +41,12 @@ PLAIN = Facts("auto", "torch", "eager", "cuda", False, 8, 197, 6, False, False, 
         ({"tokens": 49, "masked_windows": 16}, Path("complex", "sdpa")),
         ({"bias_size": BUDGET, "tokens": 4097}, Path("complex", "sdpa")),
         ({"device": "cpu", "bias_size": 1, "tokens": 4097}, Path("complex", "sdpa", CPU_BUDGET)),
+        ({"bias_size": 1, "bias_gradient_size": 5 * BUDGET}, Path("complex", "sdpa", BUDGET)),
+        (
+            {"is_16_bit": True, "trains_qkv": True, "biased_keys": 576},
+            Path("real", "sdpa_without_cudnn", adds_second_order=True),
+        ),
+        ({"is_16_bit": True, "trains_qkv": True, "biased_keys": 49}, Path("real", "sdpa", adds_second_order=True)),
         ({"gathered_size": 2 * BUDGET}, Path("complex", "sdpa", BUDGET)),
         ({"gathered_size": 2 * BUDGET, "trains_qkv": True}, Path("complex", "sdpa", adds_second_order=True)),
         (
@@ -88,6 +94,16 @@ def test_a_model_takes_the_fast_paths(name):
     assert "_softmax" not in seen.names
 
 
+@pytest.mark.parametrize(("batch", "trains", "is_split"), [(32, True, True), (32, False, False), (1, True, False)])
+def test_the_budget_counts_the_gradient_that_each_image_gives_a_shared_bias(batch, trains, is_split):
+    """ViT-B at 1024 px: its bias fits the budget, but at batch 32 that gradient would take 12.9 GB."""
+    layer = Attention(768, 12, num_prefix_tokens=1, rel_bias=RelativeBias(12, 64, True, "meta"), device="meta")
+    layer.rel_bias.requires_grad_(trains)
+    with Operators() as seen:
+        layer(torch.empty(batch, 4097, 768, device="meta"), (64, 64))
+    assert ("attend_in_parts" in seen.names) == is_split
+
+
 @pytest.mark.parametrize("name", ["vit_relbias_tiny", "swin_relbias_tiny"])
 def test_what_blocks_share_is_made_once_per_pass(name):
     """Indices and masks come from comparisons and aranges, of which more blocks must need no more."""
@@ -128,6 +144,22 @@ def test_compile_keeps_a_bias_that_trains_alone_from_cudas_kernel(as_on_cuda):
     layer = Attention(4, 1, rel_bias=RelativeBias(1, 2)).requires_grad_(False)
     layer.rel_bias.requires_grad_()
     assert "scaled_dot_product_attention" not in compiled_calls(layer, torch.randn(2, 4, 4), (2, 2))[1]
+
+
+@pytest.mark.parametrize(("tokens", "may_use_cudnn"), [(64, False), (65, True)])
+def test_masked_training_avoids_cudnn_where_it_gives_nan(as_on_cuda, tokens, may_use_cudnn, monkeypatch):
+    layer, x = Attention(8, 1).bfloat16(), torch.randn(1, tokens, 8).bfloat16()
+    inputs = x, (1, tokens), torch.arange(tokens) > 0
+    compiled, _ = compiled_calls(layer, *inputs)
+    sdpa, enabled = torch.nn.functional.scaled_dot_product_attention, []
+
+    def spy(*args, **kwargs):
+        enabled.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return sdpa(*args, **kwargs)
+
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", spy)
+    assert_close(layer(*inputs), compiled)
+    assert enabled == [may_use_cudnn]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs interpreted")

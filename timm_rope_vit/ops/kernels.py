@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .modes import without_autocast
 
@@ -45,6 +46,11 @@ def copied_sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: flo
     return sdpa(q, k, v, bias, scale, dropout).clone(memory_format=torch.contiguous_format)
 
 
+def sdpa_without_cudnn(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float) -> Tensor:
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return sdpa(q, k, v, bias, scale, dropout)
+
+
 def xformers(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float) -> Tensor:
     from xformers.ops import memory_efficient_attention
 
@@ -60,7 +66,7 @@ def xformers(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float,
         raise RuntimeError(f'{cause}. Call set_attention_backend("auto") instead.') from error
 
 
-KERNELS = {kernel.__name__: kernel for kernel in (reference, float32, sdpa, copied_sdpa, xformers)}
+KERNELS = {kernel.__name__: kernel for kernel in (reference, float32, sdpa, copied_sdpa, sdpa_without_cudnn, xformers)}
 
 
 def run(kernel: str, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float) -> Tensor:

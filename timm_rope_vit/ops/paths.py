@@ -15,6 +15,7 @@ CUDA_GRID_LIMIT = 65_535  # several kernels put the batch and the heads on grid 
 BUDGET = 2**28  # the values of bias and gathered keys that one call on an accelerator may hold: 512 MiB in 16 bits
 CPU_BUDGET = 2**21  # what stays in a CPU's cache
 CPU_MAX_WHOLE_TOKENS = 600  # up to here one call is fastest on a CPU, whatever the batch
+_GRADIENT_BUDGETS = 4  # below this many budgets, a bias's gradient is smaller than a part's own float32 logits
 _MAX_WINDOW_TOKENS = 64
 _MIN_LOGITS_PER_CALL = 75_000  # from here a CPU call for each image beats repeating the bias
 
@@ -32,7 +33,9 @@ class Facts(NamedTuple):
     trains_qkv: bool
     trains_bias: bool
     bias_size: int = 0  # the values of a bias that is made of factors, and so can be made in parts
+    bias_gradient_size: int = 0  # a fused kernel writes that gradient for every sequence, though they share the bias
     gathered_size: int = 0  # those of the keys and values of overlapping windows
+    biased_keys: int = 0  # the keys of each query, if anything is added to their logits
     masked_windows: int = 0  # per image
     is_subclass: bool = False  # of Tensor, whose own code sees every operation
     is_native_bf16: bool = False  # the inputs are bf16, and the CPU has instructions for their products
@@ -53,8 +56,12 @@ def observe(qkv: Tensor, position: Position, layout: Layout, drop: float) -> Fac
     key_slots, tiles = (tokens, 1) if keys is None else keys.token_of_slot.shape[1:]
     query_slots = tokens if keys is None else keys.query_coords.shape[2]
     is_shared = position.lines is None and layout.is_whole and layout.real is None
-    bias_size = (1 if is_shared else sequences) * tiles * heads * query_slots * key_slots
-    has_factors = mode != "export" and (position.table is not None or position.lines is not None)
+    logits_per_sequence = tiles * heads * query_slots * key_slots
+    bias_size = (1 if is_shared else sequences) * logits_per_sequence
+    has_factors = position.table is not None or position.lines is not None
+    can_split = mode != "export" and has_factors and _hides_only_keys(position.pairs)
+    trains_bias = _trains(position.table, position.lines, position.pairs)
+    mask = position.pairs if keys is None else keys.mask
     images_share_the_bias = layout.windows is not None and keys is None and position.lines is None
     return Facts(
         backend=selected.attention,
@@ -67,8 +74,10 @@ def observe(qkv: Tensor, position: Position, layout: Layout, drop: float) -> Fac
         heads=tiles * heads,
         has_dropout=drop > 0,
         trains_qkv=_trains(qkv, position.angles),
-        trains_bias=_trains(position.table, position.lines, position.pairs),
-        bias_size=bias_size if has_factors and _hides_only_keys(position.pairs) else 0,
+        trains_bias=trains_bias,
+        bias_size=bias_size if can_split else 0,
+        bias_gradient_size=sequences * logits_per_sequence if can_split and trains_bias else 0,
+        biased_keys=key_slots if has_factors or mask is not None else 0,
         gathered_size=0 if keys is None else 2 * sequences * key_slots * tiles * heads * head_dim,
         masked_windows=layout.mask.shape[0] if layout.mask is not None and images_share_the_bias else 0,
         is_subclass=mode == "eager" and type(qkv) is not Tensor,
@@ -123,6 +132,8 @@ def choose(facts: Facts) -> Path:
     # CUDA's kernels keep no state for the backward pass if only the bias needs one.
     if facts.device == "cuda" and ((facts.trains_bias and not facts.trains_qkv) or facts.heads > CUDA_GRID_LIMIT):
         return Path(rotation, "reference")
+    if fused == "sdpa" and _meets_cudnn_bug(facts):
+        fused = "sdpa_without_cudnn"
     return Path(rotation, fused, splits_batch=splits_batch, per_image=per_image, adds_second_order=second_order)
 
 
@@ -133,7 +144,18 @@ def _budget(facts: Facts) -> int:
         return CPU_BUDGET if is_large else 0
     # In training the gathered keys are small beside the saved activations, and worth the fused backward pass.
     held = facts.bias_size + (0 if facts.trains_qkv else facts.gathered_size)
-    return BUDGET if held > BUDGET or (facts.gathered_size > 0 and facts.heads > CUDA_GRID_LIMIT) else 0
+    exceeds_budget = held > BUDGET or facts.bias_gradient_size > _GRADIENT_BUDGETS * BUDGET
+    has_too_many_tiles = facts.gathered_size > 0 and facts.heads > CUDA_GRID_LIMIT
+    return BUDGET if exceeds_budget or has_too_many_tiles else 0
+
+
+def _meets_cudnn_bug(facts: Facts) -> bool:
+    """Under a mask, cuDNN gives q a gradient of NaN at these lengths if a query's logits all lie below -88.
+
+    See https://github.com/pytorch/pytorch/issues/196678. A bias that trains never reaches cuDNN.
+    """
+    may_run_on_cudnn = facts.device == "cuda" and facts.is_16_bit and not facts.trains_bias
+    return may_run_on_cudnn and facts.trains_qkv and facts.biased_keys % 128 == 64
 
 
 def _rotation(facts: Facts) -> str:
