@@ -13,20 +13,21 @@ from timm_rope_vit import register_encoding
 class FractionOfTheSide(torch.nn.Module):
     def __init__(self, spec):
         super().__init__()
+        self.register_buffer("slopes", torch.tensor([3.0, -2.0], device=spec.device), persistent=False)
 
     def forward(self, grid):
-        dy, dx = (torch.arange(1 - side, side) / side for side in grid)
-        return (3 * dy[:, None] - 2 * dx)[None]
+        dy, dx = (torch.arange(1 - side, side, device=self.slopes.device) / side for side in grid)
+        return (self.slopes[0] * dy[:, None] + self.slopes[1] * dx)[None]
 
 
 @register_encoding("rope", "test-fraction")
 class FractionOfTheGrid(torch.nn.Module):
     def __init__(self, spec):
         super().__init__()
-        self.pairs = spec.head_dim // 2
+        self.register_buffer("freqs", torch.full([spec.head_dim // 2], 9.0, device=spec.device), persistent=False)
 
     def forward(self, grid):
-        return torch.linspace(0, 9, grid[0] * grid[1])[:, None, None].expand(-1, 1, self.pairs)
+        return torch.linspace(0, 1, grid[0] * grid[1], device=self.freqs.device)[:, None, None] * self.freqs
 
 
 SAM = {"rel_bias": "decomposed", "window_mode": "padded", "neck_chans": 8, "class_token": False, "abs_pos": True}

@@ -20,7 +20,7 @@ from workloads import ONNX_FOLDER, Workload
 from timm_rope_vit import set_attention_backend
 from timm_rope_vit.ops.paths import CPU_HAS_BF16
 
-CUDA_START_LIMIT = 360  # seconds after which no case starts, so that a GPU run ends within eight minutes
+CUDA_START_LIMIT = 360  # seconds after which no case starts, so that each piece of gpu.sh ends in time
 
 
 def label(workload: Workload) -> str:
@@ -80,12 +80,12 @@ def main() -> None:
         if not re.search(args.only, case.title):
             continue
         if on_gpu and time.perf_counter() - start > CUDA_START_LIMIT:
-            print(f"- {case.title}: not measured, for lack of time. Select it with --only.")
+            print(f"- {case.title}: not measured, for lack of time. Select it with --only.", flush=True)
             continue
         try:
             print(report(case, args.device, args.seconds or (4 if on_gpu else 20)), flush=True)
         except RuntimeError as error:  # out of memory, or no kernel for this GPU: the other cases still count
-            print(f"- {case.title}: not measured. {error}")
+            print(f"- {case.title}: not measured. {error}", flush=True)
 
 
 if __name__ == "__main__":
