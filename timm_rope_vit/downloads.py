@@ -1,13 +1,14 @@
 """Say in a few lines why a download from the Hub failed, whichever library asked for it."""
 
-import traceback
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError, RepositoryNotFoundError
 
 _REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+_FILE_URL = re.compile(r"/([\w.-]+(?:/[\w.-]+)?)/resolve/[^/]+/([^?]+)")  # the repository, and the file
 
 
 class DownloadError(LocalEntryNotFoundError):
@@ -17,24 +18,22 @@ class DownloadError(LocalEntryNotFoundError):
 
 
 @contextmanager
-def explained_downloads() -> Iterator[None]:
+def explained_downloads(repository: str | None = None) -> Iterator[None]:
+    """Around code that may download. `repository` is for a failure that holds no request, as in offline mode."""
     try:
         yield
     except DownloadError:
         raise
     except Exception as error:  # each version of huggingface_hub passes on the errors of its own HTTP client
-        # Few of them name the repository, but the call that raised them does.
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        call = next((frame.f_locals for frame in frames if frame.f_code.co_name == "hf_hub_download"), None)
-        if call is None:
-            raise
-        raise _explained(error, call["repo_id"], call["filename"]) from error
+        if requested := _requested_file(error):
+            raise download_error(error, *requested) from error
+        if isinstance(error, EntryNotFoundError):
+            raise download_error(error, repository or "USER/REPO", "the model") from error
+        raise
 
 
-def _explained(error: BaseException, repository: str, file: str) -> DownloadError:
-    chain = [error]
-    while chain[-1].__cause__ is not None:
-        chain.append(chain[-1].__cause__)
+def download_error(error: BaseException, repository: str, file: str) -> DownloadError:
+    chain = _causes(error)
     responses = (getattr(link, "response", None) for link in chain)
     status = next((response.status_code for response in responses if response is not None), None)
     if status in _REFUSALS:
@@ -51,3 +50,19 @@ def _explained(error: BaseException, repository: str, file: str) -> DownloadErro
     is_remote = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
     failure.is_absent = is_remote or (status == HTTPStatus.NOT_FOUND and not isinstance(error, RepositoryNotFoundError))
     return failure
+
+
+def _requested_file(error: BaseException) -> tuple[str, str] | None:
+    """The repository and the file that a failed request asked for."""
+    for cause in _causes(error):
+        with suppress(AttributeError, RuntimeError):  # httpx raises the second for an error that has no request
+            if address := _FILE_URL.search(str(cause.request.url)):  # type: ignore[attr-defined]
+                return address[1], address[2]
+    return None
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while chain[-1].__cause__ is not None:
+        chain.append(chain[-1].__cause__)
+    return chain

@@ -73,3 +73,9 @@ def test_the_base_model_outlasts_converting_training_and_exporting(served, cli, 
         ModelCard.load(f"{out}/README.md").data.base_model for out in ("base", "own loop", "trained", "from scratch")
     ]
     assert bases == ["me/dino", "me/dino", "me/dino", None]
+
+
+def test_offline_a_download_names_the_repository(served, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(OSError, match=r"HF_HUB_OFFLINE.*hf download facebook/dinov2-small"):
+        timm.create_model("vit_pyramid_dinov2_small", pretrained=True, depth=1)

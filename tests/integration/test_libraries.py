@@ -7,6 +7,7 @@ import timm
 import torch
 import transformers
 from PIL import Image
+from sklearn.datasets import load_sample_image
 from support import SWINS, TINY, among, image_folder, save_run, small
 from torch.testing import assert_close
 
@@ -47,6 +48,22 @@ def test_transformers_gives_the_same_logits_and_labels(name, tmp_path, cli):
     answers = transformers.pipeline("image-classification", model=str(tmp_path / "out"), device="cpu")(image)
     expected = dict(zip(exported.pretrained_cfg["label_names"], scores, strict=True))
     assert {answer["label"]: answer["score"] for answer in answers} == pytest.approx(expected, abs=1e-5)
+
+
+def test_transformers_pipeline_takes_a_one_channel_folder(tmp_path):
+    model, photo = small("vit_rope_mixed_tiny", in_chans=1), Image.fromarray(load_sample_image("flower.jpg"))
+    export(model, tmp_path, labels=list("abcde"))
+    transform = timm.data.create_transform(**timm.data.resolve_input_data_config(model))
+    expected = dict(zip("abcde", model(transform(photo.convert("L"))[None])[0].softmax(0).tolist(), strict=True))
+    answers = transformers.pipeline("image-classification", model=str(tmp_path), device="cpu")(photo)
+    assert {answer["label"]: answer["score"] for answer in answers} == pytest.approx(expected, abs=5e-3)
+
+
+def test_the_commands_say_what_a_segmentation_models_folder_is(tmp_path, cli):
+    smp.Unet("tu-test_resnet", encoder_weights=None).save_pretrained(tmp_path)
+    for command, argument in (("push", "me/unet"), ("predict", "photo.jpg")):
+        code, _, error = cli(command, tmp_path, argument)
+        assert code == 1 and "is a network of segmentation_models_pytorch" in error
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -1,6 +1,5 @@
 """Upload a Hub folder."""
 
-import shlex
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
+from .. import shell
 from ..staging import recover
 from .card import addressed_to
 from .folder import FILES, ONNX_FILES, probe
@@ -21,8 +21,9 @@ def push_folder(folder: Path, repo_id: str, *, public: bool = False, overwrite: 
     """Upload the weights, config and card in one commit, and return the model's address."""
     validate_repo_id(repo_id)
     _check_folder(folder)
-    command = ["timm-rope-vit", "push", str(folder), repo_id, *["--public"] * public, *["--overwrite"] * overwrite]
-    retry = f"The folder is intact; retry with `{shlex.join(command)}`."
+    flags = [flag for flag, is_set in (("--public", public), ("--overwrite", overwrite)) if is_set]
+    command = ["timm-rope-vit", "push", str(folder), repo_id, *flags]
+    retry = f"The folder is intact; retry with `{shell.join(command)}`."
     if get_token() is None:
         raise PermissionError(f"There is no Hugging Face token; run `hf auth login` or set HF_TOKEN. {retry}")
     api = HfApi(library_name="timm-rope-vit")
@@ -47,13 +48,16 @@ def _check_folder(folder: Path) -> None:
     """Load and run what would be uploaded, so that a damaged copy never replaces a good one."""
     recover(folder)
     graph = folder / ONNX_FILES[0]
+    if not graph.is_file() and (folder / "config.json").is_file():
+        config = Repository(str(folder), is_local=True).config()  # names a damaged one, or another library's
+        if "architecture" not in config:
+            raise ValueError(f"{folder} is a model of transformers. Upload it with `hf upload`, or `convert` it first.")
     needed = ("config.json", graph.name if graph.is_file() else "model.safetensors", "README.md")
     if missing := [name for name in needed if not (folder / name).is_file()]:
         raise FileNotFoundError(f"{folder} lacks {', '.join(missing)}. Push a folder from `export` or `convert`.")
     if graph.is_file():
         open_session(graph)
         return
-    Repository(str(folder), is_local=True).config()  # names what is wrong with a damaged one
     with explained_loading(str(folder)):
         model: Any = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     probe(model, model.pretrained_cfg["input_size"])

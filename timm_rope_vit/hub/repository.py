@@ -1,18 +1,17 @@
 """The files of a model, in a local folder or on the Hub."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
-from huggingface_hub import hf_hub_download
+from huggingface_hub import ModelCard, hf_hub_download
 from safetensors import SafetensorError
 from timm.models import load_state_dict
 
-from ..downloads import DownloadError, explained_downloads
+from ..downloads import DownloadError, download_error, explained_downloads
 from ..formats.format import Config, State
 from ..models.limits import check_ranges
 
@@ -65,10 +64,15 @@ class Repository:
             raise ValueError(
                 f"{self.name} is an ONNX export. Run it as its card shows, or give the model it came from."
             )
+        if "_model_class" in config:
+            raise ValueError(
+                f"{self.name} is a network of segmentation_models_pytorch, and our commands take a backbone or a "
+                "classifier. Load it with smp.from_pretrained, and upload it with its push_to_hub or `hf upload`."
+            )
         if "architecture" not in config and "model_type" not in config:
             raise ValueError(
-                f"The config.json of {self.name} is damaged: it has neither timm's architecture nor "
-                "transformers' model_type. Save the model again."
+                f"{self.name} is not a model of timm or transformers: its config.json has neither an architecture "
+                "nor a model_type. Load it with the library that saved it."
             )
         for section in ("model_args", "pretrained_cfg"):  # timm's own models check nothing
             check_ranges(config[section] if isinstance(config.get(section), dict) else {})
@@ -103,11 +107,12 @@ class Repository:
 
     def license(self) -> str:
         """What the model card declares."""
-        card = next(self.existing("README.md"), None)
-        text = card.read_text(encoding="utf-8-sig", errors="replace") if card else ""
-        header = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
+        file = next(self.existing("README.md"), None)
+        text = file.read_text(encoding="utf-8-sig", errors="replace") if file else ""  # Windows may add a BOM
+        if not text.lstrip().startswith("---"):  # ModelCard would log that it has no metadata
+            return "unknown"
         try:
-            metadata = dict((header and yaml.safe_load(header[1])) or {})
+            metadata = ModelCard(text, ignore_metadata_errors=True).data
         except (TypeError, ValueError, yaml.YAMLError) as error:
             raise ValueError(f"The README.md of {self.name} has damaged metadata ({error}). Correct it.") from error
         name = metadata.get("license_name") or metadata.get("license") or "unknown"
@@ -124,8 +129,10 @@ class Repository:
         if self.is_local:
             return Path(self.name, name)
         repository, _, revision = self.name.partition("@")
-        with explained_downloads():
+        try:
             return Path(hf_hub_download(repository, name, revision=revision or None))
+        except Exception as error:  # each version of huggingface_hub passes on the errors of its own HTTP client
+            raise download_error(error, repository, name) from error
 
     def _read_json(self, file: Path) -> Config:
         try:
@@ -138,8 +145,8 @@ class Repository:
 
 
 @contextmanager
-def explained_loading(source: str) -> Iterator[None]:
-    with explained_downloads():
+def explained_loading(source: str, hub_id: str | None = None) -> Iterator[None]:
+    with explained_downloads(hub_id):
         try:
             yield
         except (SafetensorError, EOFError) as error:
