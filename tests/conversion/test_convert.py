@@ -5,11 +5,14 @@ from collections import Counter
 import pytest
 import timm
 import torch
-from support import ROOT, gradients, sharpen, small
+from PIL import Image
+from support import MEAN, ROOT, STD, gradients, sharpen, small
 from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
 from timm_rope_vit import convert, export
+from timm_rope_vit.conversion.verify import excess_error, precision_on
+from timm_rope_vit.formats.notes import read_note, write_note
 
 VIT = {"embed_dim": 48, "depth": 2, "num_heads": 2, "patch_size": 4, "img_size": (16, 24)}
 SWIN = {"embed_dim": 16, "depths": (2, 2), "num_heads": (2, 4), "patch_size": 2, "window_size": 4, "img_size": 16}
@@ -172,7 +175,87 @@ def test_other_channels_keep_the_function_and_export(name, tmp_path, cli):
         list(model.pretrained_cfg["mean"]),
         5,
     )
-    assert_close(convert(model, in_chans=1)(bands[:, :1]), model(bands[:, [0, 0, 0]]), rtol=0, atol=2e-5)
     assert cli("convert", tmp_path / "five", tmp_path / "six", "--in-chans", 6)[0] == 0
     with pytest.raises(ValueError, match="drops the last of the source's 3 channels"):
         convert(model, in_chans=2)
+
+
+def outputs_on(photo, model):
+    """After the model's own preprocessing."""
+    transform = timm.data.create_transform(**timm.data.resolve_input_data_config(model))
+    return model(transform(photo.convert("L" if model.in_chans == 1 else "RGB"))[None])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("vit_small_patch16_224", {}),
+        ("swin_tiny_patch4_window7_224", {}),
+        ("vit_base_patch16_clip_224", {}),  # its stem has no bias
+        ("vit_base_patch16_clip_224", {"pos_embed": "none"}),
+    ],
+)
+def test_one_channel_gives_the_sources_output_on_a_grey_photo(name, options, tmp_path):
+    model = source(name, pretrained_cfg_overlay={"mean": MEAN, "std": STD}, **options)
+    export(convert(model, in_chans=1), tmp_path)
+    grey, photo = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval(), Image.effect_noise((30, 20), 60)
+    assert_close(outputs_on(photo, grey), outputs_on(photo, model), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("size", [(8, 12), (28, 24)])
+@pytest.mark.parametrize(("old", "new"), [(None, "index"), ("index", "rescaled")])
+def test_a_new_rule_is_exact_on_what_the_preprocessing_gives(old, new, size, tmp_path):
+    model = small("vit_relbias_tiny", abs_pos=True, rope="axial", coords=old)
+    export(model, tmp_path, data_config={"input_size": (3, *size)})
+    converted, x = convert(tmp_path, coords=new), torch.randn(2, 3, *size)
+    assert converted.pretrained_cfg["input_size"] == (3, *size)
+    assert_close(converted(x), model(x))
+
+
+def test_a_window_is_exact_if_it_covers_what_the_preprocessing_gives():
+    model = small("vit_rope_axial_tiny")
+    model.pretrained_cfg["input_size"], x = (3, 8, 8), torch.randn(1, 3, 8, 8)
+    assert_close(convert(model, window_size=2)(x), model(x))
+    model.pretrained_cfg["input_size"] = (3, 32, 32)
+    with pytest.raises(ValueError, match=r"grid of \(8, 8\) patches, window_size=4 changes"):
+        convert(model, window_size=4)
+
+
+def test_under_naflex_no_other_rule_or_small_window_is_exact(tmp_path):
+    export(small("vit_rope_axial_tiny", abs_pos=True), tmp_path, data_config={"max_seq_len": 16})
+    for request in ({"coords": "index"}, {"coords": "rescaled"}, {"window_size": 4}):
+        with pytest.raises(ValueError, match="exact=False"):
+            convert(tmp_path, **request)
+
+
+def test_tf32s_rounding_passes_the_check_on_a_gpu_and_a_wrong_copy_does_not():
+    model, x = source(), torch.randn(1, 3, 16, 24)
+    expected = model(x)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):  # TF32 drops the last 13 bits of what it multiplies
+            layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].view(torch.int32) & -(2**13)).view(x.dtype))
+    on_cpu, on_gpu = (precision_on(torch.device(name), torch.float32) for name in ("cpu", "cuda"))
+    assert excess_error(expected, model(x), on_cpu)
+    assert not excess_error(expected, model(x), on_gpu)
+    assert excess_error(expected, 1.05 * expected, on_gpu)
+
+
+def test_the_command_says_what_the_model_is_and_finds_the_licence_in_the_card(cli, tmp_path):
+    save_for_hf(source(pretrained_cfg_overlay={"license": None}), tmp_path / "source", safe_serialization=True)
+    (tmp_path / "source/README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    printed = cli("convert", tmp_path / "source", tmp_path / "out")[1]
+    assert "out, a ViT of width 48 with an absolute embedding. " in printed
+    assert "license: apache-2.0" in (tmp_path / "out/README.md").read_text()
+
+
+def test_a_model_from_one_of_timms_repositories_has_the_licence_that_its_config_lacks():
+    model = source()
+    model.pretrained_cfg.update(license=None, hf_hub_id="timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")
+    assert convert(model).pretrained_cfg["license"] == "apache-2.0"
+
+
+def test_the_white_level_outlasts_converting_and_stock_timm(tmp_path):
+    model = small("vit_rope_axial_tiny")
+    write_note(model.pretrained_cfg, "white_level", 4095)
+    export(convert(model, rope="mixed", in_chans=1), tmp_path, format="timm")
+    assert read_note(convert(tmp_path).pretrained_cfg, "white_level") == "4095"

@@ -67,14 +67,6 @@ def test_swinv2s_largest_logits_leak_through_the_mask_as_timms_do():
     assert_same(convert(theirs).forward_features(x), theirs.forward_features(x))
 
 
-@torch.no_grad()
-def test_transformers_stronger_mask_is_named_where_it_can_matter(tmp_path):
-    theirs = build("swinv2")
-    next(parameter for key, parameter in theirs.named_parameters() if key.endswith("logit_scale")).fill_(4)
-    with pytest.warns(UserWarning, match="-200 in transformers"):
-        convert(save(theirs, tmp_path))
-
-
 def test_timms_sam_is_matched_at_other_sizes():
     theirs = source("sam")
     for x in (torch.randn(1, 3, 36, 12), torch.randn(1, 3, 8, 8)):
@@ -175,7 +167,7 @@ def test_the_command_adds_windows_and_a_pyramid(cli, tmp_path):
 @pytest.mark.parametrize(
     ("case", "request_", "message"),
     [
-        ("relpos", {"window_size": 5}, r"img_size of \(16, 24\), window_size=5 changes.*exact=False"),
+        ("relpos", {"window_size": 5}, r"grid of \(4, 6\) patches, window_size=5 changes.*exact=False"),
         ("sam", {"window_size": 5}, "exact=False"),
         ("sam", {"global_attn_indexes": []}, "exact=False"),
         ("swinv2", {"window_size": 2}, "exact=False"),

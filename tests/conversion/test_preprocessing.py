@@ -14,8 +14,6 @@ from torch.testing import assert_close
 from timm_rope_vit.formats.transformers.preprocessing import read_preprocessing
 
 PHOTO = Image.fromarray(load_sample_image("china.jpg"))
-ONE_PIXEL = "crops of some images lie one pixel apart"
-pytestmark = pytest.mark.filterwarnings(f"ignore:.*{ONE_PIXEL}")
 
 
 def read(processor, **settings):
@@ -43,9 +41,8 @@ def test_a_photo_comes_out_as_from_the_processor(processor, settings):
     assert error.max() < 2.01 and error.mean() < 0.4  # Pillow and torchvision round their resizing differently
 
 
-def test_the_crop_differs_by_the_pixel_that_is_warned_of():
-    with pytest.warns(UserWarning, match=ONE_PIXEL):
-        cfg = read("Bit", size=256)
+def test_a_crop_may_lie_one_pixel_from_transformers_and_no_one_is_warned():
+    cfg = read("Bit", size=256)
     expected = transformers.BitImageProcessor(size=256)(PHOTO, return_tensors="pt").pixel_values[0]
     assert_close(create_transform(**cfg)(PHOTO)[..., :-1], expected[..., 1:], rtol=0, atol=0.04)
 

@@ -75,7 +75,6 @@ def test_googles_vit_names_the_same_class(cli, tmp_path):
     assert json.loads(printed)[0]["classes"][0]["label"] == theirs.config.id2label[int(logits.argmax())]
 
 
-@pytest.mark.filterwarnings("ignore:.*one pixel apart")
 def test_dinov2_keeps_its_features_unless_rope_starts_at_full_strength():
     theirs = transformers.AutoModel.from_pretrained(DINOV2)
     model = convert(DINOV2, rope="mixed", rel_bias="table")
@@ -95,7 +94,6 @@ def test_dinov2_keeps_its_features_unless_rope_starts_at_full_strength():
     assert similarity < 0.5
 
 
-@pytest.mark.filterwarnings("ignore:.*one pixel apart")
 def test_dinov2_with_registers_keeps_its_features():
     model, theirs = convert(REGISTERS, rope="mixed"), transformers.AutoModel.from_pretrained(REGISTERS)
     x = pixels(model, REGISTERS)

@@ -104,8 +104,19 @@ def test_a_processor_of_another_size_than_the_model_survives_a_save(tmp_path, cl
     assert_same_function(saved, theirs, (3, 14, 14))
     folder, x = save(theirs := build("vit"), tmp_path / "vit", processor), torch.randn(1, 3, 14, 14)
     assert_close(convert(folder)(x), theirs(x, interpolate_pos_encoding=True).logits, rtol=0, atol=5e-5)
-    with pytest.warns(UserWarning, match=r"images of \(14, 14\), but the model's image_size is \(16, 16\)"):
-        convert(save(build("beit"), tmp_path / "beit", processor))
+
+
+@pytest.mark.parametrize("coords", [None, "index"])
+@pytest.mark.parametrize("side", [12, 24])
+@pytest.mark.parametrize("case", ["vit", "dinov2", "beit", "clip", "siglip"])
+def test_the_copy_is_exact_at_the_processors_size(case, side, coords, tmp_path):
+    folder, x = (
+        save(theirs := build(case), tmp_path, transformers.ViTImageProcessor(size=side)),
+        torch.randn(1, 3, side, side),
+    )
+    expected = theirs(x, interpolate_pos_encoding=True).logits
+    for source in (folder, type(theirs).from_pretrained(folder)):
+        assert_close(convert(source, coords=coords)(x), expected, rtol=0, atol=5e-5)
 
 
 def test_predict_sweep_and_attention_take_a_transformers_folder(tmp_path, cli):
@@ -157,13 +168,11 @@ def test_what_we_cannot_honour_is_refused_by_name(case, changes, message, tmp_pa
 
 
 @without_processor
-def test_other_heads_are_left_out_or_refused_by_name():
+def test_pretrainings_heads_are_left_out_and_a_second_classifier_is_refused():
     theirs = build("vit", "ViTModel")
-    with pytest.warns(UserWarning, match="leaves out pooler.dense"):
-        model, x = convert(theirs), torch.randn(1, 3, 16, 16)
+    model, x = convert(theirs), torch.randn(1, 3, 16, 16)
     assert_close(model(x), theirs(x).last_hidden_state[:, 0], rtol=0, atol=5e-5)
-    with pytest.warns(UserWarning, match="leaves out .*lm_head"):
-        convert(build("beit-shared", "BeitForMaskedImageModeling"))
+    assert convert(build("beit-shared", "BeitForMaskedImageModeling")).num_classes == 0
     with pytest.raises(ValueError, match="distillation head"):
         convert(build("deit", "DeiTForImageClassificationWithTeacher"))
 

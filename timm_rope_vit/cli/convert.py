@@ -54,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
 def write(model: Any, save: Any, args: argparse.Namespace, verb: str, outcome: str) -> None:
     from timm_rope_vit.conversion.timm_parts import drop_rates
     from timm_rope_vit.formats.notes import read_note
+    from timm_rope_vit.hub.architecture import architecture_in_words
     from timm_rope_vit.hub.card import Provenance, as_text
     from timm_rope_vit.hub.folder import write_folder
 
@@ -62,7 +63,7 @@ def write(model: Any, save: Any, args: argparse.Namespace, verb: str, outcome: s
     origin = base_model or folder.resolve().name  # never the whole local path
     summary = f"{verb} from {as_text(origin)}. {outcome}"
     usage = write_folder(model, args.out, Provenance(summary), save, overwrite=args.overwrite, rates=drop_rates(model))
-    print(f"Wrote and verified {args.out}, a {model.pretrained_cfg['architecture']}. {outcome}")
+    print(f"Wrote and verified {args.out}, {architecture_in_words(model)}. {outcome}")
     if usage.sizes:
         print(f"The export needs no plugin. {usage.sizes}")
 
@@ -70,9 +71,10 @@ def write(model: Any, save: Any, args: argparse.Namespace, verb: str, outcome: s
 def _outcome(args: argparse.Namespace) -> str:
     if args.inexact:
         return "It may need fine-tuning."
-    where = " on images of the source's size" if args.window_size or args.coords else ""
+    where = " at the size that its preprocessing gives" if args.window_size or args.coords else ""
     if args.in_chans:
-        where += " of a grey image" if args.in_chans == 1 else " of the source's channels, which come first"
+        inputs = " of a grey image" if args.in_chans == 1 else " of the source's channels, which come first"
+        where = f"{inputs},{where}" if where else inputs
     if args.patch_size:
         return f"On a still clip that is one patch deep, it computes what the source does{where}."
     return f"It computes the same function{where}."

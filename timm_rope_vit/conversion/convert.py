@@ -4,6 +4,7 @@ import operator
 import os
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from timm.layers import get_device_dtype
@@ -13,6 +14,9 @@ from ..formats.changed_encodings import is_exact_change, with_encoding, with_mlp
 from ..formats.format import Args, State
 from ..formats.loading import check_keys
 from ..formats.tensors import STEM
+from ..hub.naflex import max_seq_len_of
+from ..hub.training import trained_grid
+from ..hub.usage import input_shape
 from ..layers.checks import as_size
 from ..models.arguments import VitArguments, WindowSize
 from ..models.backbone import Backbone
@@ -45,8 +49,8 @@ def convert(
     """Copy a ViT or Swin of timm or transformers, or torchvision's Video Swin, into one of our registered models.
 
     The copy has the source's weights, dropout rates, preprocessing, labels and licence. It is checked
-    against the source on one random input, except for transformers' files, which we read without running
-    transformers. The source is left untouched.
+    against the source on one random input of the size that the preprocessing gives, except for transformers'
+    files, which we read without running transformers. The source is left untouched.
 
     Args:
         model: The source: a model of timm, transformers, torchvision or ours, or the name, Hub id or
@@ -56,17 +60,17 @@ def convert(
         rel_bias: `"table"` adds a bias that starts at zero. `"alibi"` adds the distance bias, which is not exact.
         abs_pos: True adds an absolute embedding that starts at zero.
         coords: The rule of all encodings at other sizes: `"rescaled"` for the same scene in more detail, or
-            `"index"` for more scene at the same scale.
+            `"index"` for more scene at the same scale. A new rule counts from the size of the source's preprocessing.
         window_size: Limits a ViT's attention to windows of this many patches, and 0 lifts the limit. An image
-            that fits one window gives the source's output, so this is exact if the source's `img_size` fits.
+            that fits one window gives the source's output, so this is exact if its preprocessing's size fits.
             Changing the window of a Swin or of SAM is never exact.
         global_attn_indexes: The blocks of a ViT that have no windows.
         pyramid: True makes `features_only` give channels-first maps at strides 4, 8, 16 and 32, once it is saved.
         patch_size: (depth, height, width) inflates an image model into one for clips and volumes. With the
             source's own height and width, a still clip that is one patch deep gives the image's output.
             `rope` then defaults to `"mixed"`, which learns the new axis.
-        in_chans: More channels follow the source's own and start with no weight. One channel gives the output
-            that the source gives with that channel in each of its own.
+        in_chans: More channels follow the source's own and start with no weight. With one channel, a grey photo
+            gives the source's output.
         exact: False allows a request that changes the function, such as adding axial RoPE or
             dropping an encoding. The result then needs fine-tuning.
 
@@ -74,8 +78,10 @@ def convert(
         ValueError: The source uses an option that we lack, or the request cannot be exact.
     """
     live, source = _open(model)
-    own_channels = source.args["in_chans"]
-    if in_chans is not None and in_chans != own_channels:
+    source_cfg = source.cfg
+    if coords and (coords == "index") != (source.args.get("coords") == "index"):
+        source = _stored_at_its_input_size(source)
+    if in_chans is not None and in_chans != source.args["in_chans"]:
         source = with_channels(source, in_chans)
     inflated_patch = _inflated_patch(source, patch_size)
     is_inflated = inflated_patch is not None
@@ -100,10 +106,13 @@ def convert(
         for slot, value in changes.items()
         if not is_exact_change(slot, source.args[slot], value)
     ]
-    grid, axes = converted.patch_embed.grid_size, slice(int(is_inflated), None)  # any window covers a depth of one
-    if _windows(source.args, grid, axes) != _windows(source.args | layout, grid, axes):
+    grid = converted.patch_embed.dynamic_feat_size(input_shape(converted)[1:])
+    max_seq_len = max_seq_len_of(converted)  # under NaFlex, an image may have as many patches along either side
+    widest = (max_seq_len, max_seq_len) if max_seq_len else grid
+    axes = slice(int(is_inflated), None)  # any window covers a depth of one
+    if _windows(source.args, widest, axes) != _windows(source.args | layout, widest, axes):
         asked = " and ".join(f"{name}={value}" for name, value in layout.items() if name != "pyramid")
-        losses.append(f"At the source's img_size of {source.args['img_size']}, {asked} changes what each patch sees")
+        losses.append(f"On the source's grid of {widest} patches, {asked} changes what each patch sees")
     if coords and _moves_patches(source, converted, coords):
         losses.append(f"The source runs off its training grid, where coords={coords!r} changes every patch's place")
     if losses and exact:
@@ -116,12 +125,10 @@ def convert(
     converted.load_state_dict(state)
     if is_inflated:
         start_depth_frequencies(converted)
-    if coords == "index" and source.args.get("coords") != coords:
-        _warn_of_cropping(converted)
     if losses:
         warnings.warn(f"{'. '.join(losses)}. The converted model needs fine-tuning.", stacklevel=2)
     elif live is not None and not next(live.parameters()).is_meta:
-        verify(live, converted, own_channels, is_inflated)
+        verify(live, converted, source_cfg, is_inflated)
     return converted.train(live is not None and live.training)
 
 
@@ -163,23 +170,31 @@ def _windows(args: Args, grid: Sequence[int], axes: slice) -> Sequence[Sequence[
     return [window if is_windowed else None for is_windowed in VitArguments(**args).windowed_blocks()]
 
 
-def _moves_patches(source: Description, converted: Any, coords: str) -> bool:
-    """The two rules agree only on the training grid."""
-    if (source.args.get("coords") or source.args.get("rope_coords", "index")) in (coords, "centered"):
-        return False
-    own = converted.state_dict()
-    grids = [(grid, own[key]) for key, grid in source.state.items() if key.endswith(".train_grid") and key in own]
-    return any(not saved.is_meta and saved_size(saved) != saved_size(current) for saved, current in grids)
+def _stored_at_its_input_size(source: Description) -> Description:
+    """Resample the embedding and the tables by the source's own rule. At that size, every rule then leaves them be."""
+    stem = source.state[STEM]
+    stored = as_size("img_size", source.args["img_size"], stem.ndim - 2)
+    size = (*stored[:-2], *source.cfg["input_size"][1:])
+    if size == stored:
+        return source
+    model: Backbone = source.create(pretrained=False, img_size=size, device=stem.device, dtype=stem.dtype)
+    check_keys(source.state, model.state_dict())
+    model.load_state_dict(source.state)
+    return replace(source, args=source.args | {"img_size": size}, state=model.state_dict())
 
 
-def _warn_of_cropping(model: Any) -> None:
-    stored, used = model.patch_embed.img_size[-2:], tuple(model.pretrained_cfg["input_size"][1:])
-    if model.pos_embed is not None and any(map(operator.lt, used, stored)):
-        warnings.warn(
-            f"The source's preprocessing gives {used} px, where coords='index' crops its embedding of {stored} px "
-            "and does not shrink it. The outputs are the source's only at the larger size.",
-            stacklevel=3,
-        )
+def _moves_patches(source: Description, converted: Backbone, coords: str) -> bool:
+    """The two rules agree only on the training grid, which NaFlex leaves with almost every image."""
+    rules = {"train_grid": source.args.get("rope_coords", "index"), "pos_embed": "rescaled", "table": "rescaled"}
+    for key, saved in source.state.items():
+        layer, _, name = key.rpartition(".")
+        if name not in rules or rules[name] == "centered" or (source.args.get("coords") or rules[name]) == coords:
+            continue
+        if max_seq_len_of(converted):
+            return True
+        if name == "train_grid" and not saved.is_meta and saved_size(saved) != tuple(trained_grid(converted, layer)):
+            return True
+    return False
 
 
 def _with_new_encodings(source: Description, changes: dict[str, Any], fresh: State) -> State:

@@ -1,6 +1,6 @@
 """A source model in our terms, and the registered model that holds it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import timm
@@ -17,6 +17,9 @@ class Description:
     state: State
     cfg: dict[str, Any]  # preprocessing, labels and licence, as entries of a `pretrained_cfg`
     caveat: str | None = None  # why no model of ours computes the same function
+
+    def with_caveat(self, caveat: str) -> "Description":
+        return replace(self, caveat=f"{self.caveat}. {caveat}" if self.caveat else caveat)
 
     def create(self, pretrained: bool, **overrides: Any) -> Any:
         """Our model with these arguments, through `timm.create_model`, which adapts the weights to `overrides`."""

@@ -1,7 +1,5 @@
 """Take a timm model out of transformers' wrapper, which keeps its preprocessing, labels and licence to itself."""
 
-import gc
-import warnings
 from typing import Any
 
 from torch import nn
@@ -19,22 +17,14 @@ def bare_model(model: nn.Module) -> Any:
     bare = unwrapped(model)
     if "timm_model" in bare._modules:
         return shallow_copy(bare.timm_model, pretrained_cfg=_config_of(bare))
-    if not hasattr(bare, "pretrained_cfg") or not any(hasattr(m, "_is_hf_initialized") for m in bare.modules()):
-        return bare
-    if wrapper := _wrapper_of(model):
-        return bare_model(wrapper)
-    warnings.warn(
-        "transformers built this model and kept its preprocessing, labels and licence, so its name's defaults "
-        "stand in. Pass transformers' model in place of its timm_model.",
-        stacklevel=3,
-    )
+    is_built_by_transformers = any(hasattr(module, "_is_hf_initialized") for module in bare.modules())
+    is_backbone = hasattr(bare, "out_indices")  # which transformers' TimmBackbone builds with its whole config
+    if hasattr(bare, "pretrained_cfg") and is_built_by_transformers and not is_backbone:
+        raise ValueError(
+            "transformers built this model, and holds its preprocessing, labels and licence. "
+            "Pass transformers' model in place of its timm_model."
+        )
     return bare
-
-
-def _wrapper_of(model: nn.Module) -> nn.Module | None:
-    """A module has no link to its parent, but the garbage collector knows every module that is alive."""
-    modules = (item for item in gc.get_objects() if issubclass(type(item), nn.Module))
-    return next((module for module in modules if vars(module).get("_modules", {}).get("timm_model") is model), None)
 
 
 def _config_of(wrapper: Any) -> dict[str, Any]:
@@ -43,7 +33,7 @@ def _config_of(wrapper: Any) -> dict[str, Any]:
     cfg = model.pretrained_cfg if saved is None else saved | {"architecture": config.architecture}
     cfg = dict(cfg, num_classes=getattr(model, "num_classes", 0))
     names = [name for _, name in sorted(config.id2label.items())]
-    if names != getattr(config, "label_names", None):  # the head is not the saved one
+    if names != (getattr(config, "label_names", None) or cfg.get("label_names")):  # the head is not the saved one
         cfg = without_head(cfg)
     if len(names) == cfg["num_classes"] and names != [f"LABEL_{index}" for index in range(len(names))]:
         cfg["label_names"] = names

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from torch import Tensor, nn
@@ -18,11 +19,13 @@ from ..formats.tensors import divides
 from ..formats.transformers.preprocessing import read_preprocessing
 from ..hub.repository import Repository
 from ..hub.tasks import record_problem_type
+from ..layers.checks import as_size
 from ..models.limits import check_ranges
 from .description import Description
 
-_OTHER_HEADS = r"(\w+\.)?pooler\.dense|decoder|lm_head|decode_head|auxiliary_head|fpn\d?"
-_OTHER_HEADS += "|prompt_encoder|mask_decoder|shared_image_embedding"
+_TASK_HEADS = r"(decode_head|auxiliary_head|fpn\d?)\."
+# Pretraining's heads and the rest of SAM, which no one expects of an image encoder.
+_UNUSED = r"((\w+\.)?pooler\.dense|decoder|lm_head|prompt_encoder|mask_decoder|shared_image_embedding)\."
 
 
 def is_transformers_model(model: nn.Module) -> bool:
@@ -43,19 +46,27 @@ def outputs_to_compare(source: Any, images: Tensor, converted: Any, x: Tensor) -
     """What a live model on `images` and our copy on `x` should agree on: the head's output, or the last features."""
     if source.config.model_type.startswith("sam"):
         encoder = getattr(source, "vision_encoder", source)
-        return encoder(images, return_dict=True).last_hidden_state, converted.forward_features(x)
+        return _run(encoder, images).last_hidden_state, converted.forward_features(x)
     if backbone := next((module for module in source.modules() if _is_backbone(module)), None):
         return _maps_to_compare(backbone, images, converted, x)
     if not converted.num_classes:
         tower = source if hasattr(source, "embeddings") else getattr(source, "vision_model", source.base_model)
-        outputs = tower(images, return_dict=True)
+        outputs = _run(tower, images)
         if "last_hidden_state" not in outputs:
             raise ValueError(f"Cannot convert a {type(source).__name__}. Load it with AutoModel, or give its folder.")
         return outputs.last_hidden_state, converted.forward_features(x).flatten(1, -2)
     if hasattr(source, "visual_projection"):
-        pooled = source.vision_model(images, return_dict=True).pooler_output
+        pooled = _run(source.vision_model, images).pooler_output
         return source.visual_projection(pooled), converted(x)
-    return source(pixel_values=images, return_dict=True).logits, converted(x)
+    return _run(source, images).logits, converted(x)
+
+
+def _run(model: Any, images: Tensor) -> Any:
+    """Some families take another size than their config's only if asked."""
+    config = getattr(model.config, "vision_config", model.config)
+    is_resized = images.shape[-2:] != as_size("image_size", config.image_size)
+    options = {"interpolate_pos_encoding": True} if is_resized else {}
+    return model(pixel_values=images, return_dict=True, **options)
 
 
 def _is_backbone(module: nn.Module) -> bool:
@@ -64,7 +75,7 @@ def _is_backbone(module: nn.Module) -> bool:
 
 def _maps_to_compare(backbone: Any, images: Tensor, converted: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """The maps of the blocks or stages that a backbone returns. Its index 0 is the stem, which has no map here."""
-    maps = zip(backbone.out_features, backbone(images, return_dict=True).feature_maps, strict=True)
+    maps = zip(backbone.out_features, _run(backbone, images).feature_maps, strict=True)
     theirs = {backbone.stage_names.index(name) - 1: own for name, own in maps if name != "stem"}
     norm = getattr(backbone.config, "apply_layernorm", False)
     ours = converted.forward_intermediates(x, list(theirs), norm=norm, intermediates_only=True)
@@ -113,8 +124,6 @@ def _describe(config: Config, state: State, repository: Repository | None) -> De
     cfg = read_preprocessing(processor, config["model_type"], (args["in_chans"], *args["img_size"]))
     check_ranges(cfg)
     size = cfg["input_size"][1:]
-    if size != args["img_size"]:
-        _resize_as_transformers_does(args, size)
 
     cfg["license"] = repository.license() if repository else "unknown"
     write_note(cfg, "base_model", repository.hub_id if repository else None)
@@ -122,20 +131,22 @@ def _describe(config: Config, state: State, repository: Repository | None) -> De
         cfg["label_names"] = _labels(config, args["num_classes"])
         record_problem_type(cfg, config.get("problem_type"))
     state = family.translate(state, Target({"proj_bias": True} | args, args["img_size"]))
+    if size != args["img_size"]:
+        _resize_as_transformers_does(args, state, size)
     return Description(family.backbone, args, state, cfg, family.caveat(args | {"img_size": size}))
 
 
-def _resize_as_transformers_does(args: Args, size: Size) -> None:
+def _resize_as_transformers_does(args: Args, state: State, size: Size) -> None:
     """The processor gives another size than the weights are stored for, so the rules for resizing them matter."""
     args.setdefault("pos_embed_antialias", False)
-    if "dynamic_img_pad" in args:  # a ViT
-        args["dynamic_img_pad"] &= divides(args["patch_size"], size)
-        if args["rel_bias"] == "table":
-            warnings.warn(
-                f"The processor gives images of {size}, but the model's image_size is {args['img_size']}. "
-                "We stretch the bias tables by another rule than transformers, so the outputs differ there.",
-                stacklevel=2,
-            )
+    if "depths" in args:  # a Swin's tables belong to its windows
+        return
+    args["dynamic_img_pad"] &= divides(args["patch_size"], size)
+    if args["rel_bias"] == "table":  # BEiT stretches its tables by another rule than ours, so we store its result
+        offsets = [2 * (side // patch) - 1 for side, patch in zip(size, args["patch_size"], strict=True)]
+        for key in [key for key in state if key.endswith(".rel_bias.table")]:
+            state[key] = F.interpolate(state[key][None].float(), offsets, mode="bilinear")[0]
+        args["img_size"] = size
 
 
 def _backbone_state(family: Format, state: State) -> State:
@@ -149,14 +160,18 @@ def _backbone_state(family: Format, state: State) -> State:
 
 def _warn_of_leaving_out(keys: list[str]) -> None:
     if keys:
-        warnings.warn(f"Only a backbone and a classifier come over; this leaves out {summarise(keys)}.", stacklevel=3)
+        warnings.warn(
+            f"Only the backbone comes over, which leaves out {summarise(keys)}. Train a new decoder on it.",
+            stacklevel=3,
+        )
 
 
 def _without_other_heads(state: State) -> State:
-    pattern = _OTHER_HEADS + "|layernorm" * ("lm_head.weight" in state)  # that norm belongs to BEiT's masked-image head
-    others = [key for key in state if re.match(rf"({pattern})\.", key)]
-    _warn_of_leaving_out(others)
-    return {key: tensor for key, tensor in state.items() if key not in others}
+    _warn_of_leaving_out([key for key in state if re.match(_TASK_HEADS, key)])
+    left_out = [_TASK_HEADS, _UNUSED]
+    if "lm_head.weight" in state:
+        left_out.append(r"layernorm\.")  # that norm belongs to BEiT's masked-image head
+    return {key: tensor for key, tensor in state.items() if not re.match("|".join(left_out), key)}
 
 
 def _labels(config: Config, count: int) -> list[str]:

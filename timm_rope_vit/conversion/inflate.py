@@ -4,6 +4,7 @@ Whatever is stored per place or per offset is repeated along depth, so it starts
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch.nn.functional as F
 from einops import repeat
@@ -28,12 +29,14 @@ def inflate(source: Description, patch_size: Sequence[int]) -> Description:
     args = source.args | _sizes(source, depth) | {"patch_size": tuple(patch_size)}
     state = {key: _inflated(key, tensor) for key, tensor in source.state.items()}
 
-    kernel, caveats = state[STEM], [source.caveat] if source.caveat else []
+    kernel = state[STEM]
     if (own := list(kernel.shape[2:])) != sides:
         kernel = resample_kernel(kernel, tuple(sides))
-        caveats.append(f"patch_size={tuple(patch_size)} resamples the source's stem, which {(depth, *own)} would keep")
+        source = source.with_caveat(
+            f"patch_size={tuple(patch_size)} resamples the source's stem, which {(depth, *own)} would keep"
+        )
     state[STEM] = repeat(kernel / depth, "dim c h w -> dim c d h w", d=depth)  # it averages a patch's frames
-    return Description(source.backbone, args, state, source.cfg, ". ".join(caveats) or None)
+    return replace(source, args=args, state=state)
 
 
 def rope_for_depth(source: Description, requested: str | None) -> str:

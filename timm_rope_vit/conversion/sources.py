@@ -7,11 +7,14 @@ from typing import Any
 import timm
 from torch import nn
 
-from ..formats.notes import record_base_model
+from ..formats.format import Config
+from ..formats.notes import Cfg, record_base_model
 from ..hub.repository import Repository, explained_loading
+from ..hub.tasks import record_problem_type
 from .description import Description
 from .from_torchvision import VIDEO_SWINS, load_video_swin
 from .from_transformers import describe_saved
+from .timm_parts import license_of
 
 
 def timm_name(source: str) -> str:
@@ -50,27 +53,42 @@ def load_model(source: str, **model_args: Any) -> nn.Module:
 def open_source(source: str, **model_args: Any) -> nn.Module | Description:
     """The model if timm can load it, and otherwise the description of transformers' files."""
     repository = repository_of(source)
-    with explained_loading(source):
-        if repository and "architecture" not in (config := repository.config()):
+    config = repository.config() if repository else {}
+    with explained_loading(source, _hub_id(source, repository)):
+        if repository and "architecture" not in config:
             return describe_saved(repository, config)
         model: Any = timm.create_model(timm_name(source), pretrained=True, **model_args)
-    record_base_model(model.pretrained_cfg)
-    _drop_stale_labels(model.pretrained_cfg, source)
+    cfg = model.pretrained_cfg
+    record_base_model(cfg)
+    if config.get("model_type") == "timm_wrapper":
+        _follow_transformers(cfg, config, source)
     return model.eval()
 
 
 def open_for_conversion(source: str) -> nn.Module | Description:
-    """As `open_source`, and also torchvision's Video Swin by its name."""
-    return load_video_swin(source) if source in VIDEO_SWINS and not Path(source).exists() else open_source(source)
+    """As `open_source`, with the licence that a copy must carry, and also torchvision's Video Swin by its name."""
+    if source in VIDEO_SWINS and not Path(source).exists():
+        return load_video_swin(source)
+    opened: Any = open_source(source)
+    if not isinstance(opened, Description) and not license_of(opened) and (repository := repository_of(source)):
+        opened.pretrained_cfg["license"] = repository.license()
+    return opened
 
 
-def _drop_stale_labels(cfg: dict[str, Any], source: str) -> None:
-    """transformers saves a timm model that got a new head with the names of the old one."""
+def _hub_id(source: str, repository: Repository | None) -> str | None:
+    return repository.hub_id if repository else getattr(timm.get_pretrained_cfg(source), "hf_hub_id", None)
+
+
+def _follow_transformers(cfg: Cfg, config: Config, source: str) -> None:
+    """Take the labels and task from a folder that transformers saved. Its `pretrained_cfg` is that of the old head."""
+    record_problem_type(cfg, config.get("problem_type"))
+    if names := config.get("id2label"):
+        cfg["label_names"] = [names[index] for index in sorted(names, key=int)]
     names = cfg.get("label_names")
-    if isinstance(names, list) and len(names) != cfg.get("num_classes", len(names)):
+    if isinstance(names, list) and len(names) != cfg["num_classes"]:
         warnings.warn(
-            f"{source} has {len(names)} label_names for {cfg['num_classes']} outputs, so they are left out. "
-            "Correct its config.json, or save the model with timm_rope_vit.export.",
+            f"transformers saved {source} with the {len(names)} label_names of its old head, and lost the new ones. "
+            f"Write the {cfg['num_classes']} new names under label_names, at the top level of its config.json.",
             stacklevel=2,
         )
         del cfg["label_names"]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import timm.layers as layers
+from timm.models import get_pretrained_cfg_value, is_model_pretrained
 from torch import nn
 
 from ..formats.format import require
@@ -14,7 +15,7 @@ _ACTIVATIONS = {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gel
 NORMS = {nn.LayerNorm: "layernorm", layers.LayerNorm: "layernorm", layers.RmsNorm: "rmsnorm"}
 _CARRIED = (
     *("input_size", "test_input_size", "interpolation", "crop_pct", "test_crop_pct", "crop_mode", "mean", "std"),
-    *("license", "origin_url", "paper_name", "paper_ids", "label_names", "label_descriptions", "notes"),
+    *("origin_url", "paper_name", "paper_ids", "label_names", "label_descriptions", "notes"),
 )
 
 
@@ -37,7 +38,7 @@ def drop_rates(model: Any) -> dict[str, float]:
 
 def carried_cfg(model: Any) -> dict[str, Any]:
     source = getattr(model, "pretrained_cfg", {})
-    cfg = {key: source[key] for key in _CARRIED if key in source}
+    cfg = {key: source[key] for key in _CARRIED if key in source} | {"license": license_of(model)}
     if source.get("num_classes") != model.num_classes:
         cfg = without_head(cfg)
     stem = model.patch_embed
@@ -46,6 +47,15 @@ def carried_cfg(model: Any) -> dict[str, Any]:
     if size != tuple(cfg.get("input_size", ())[1:]):
         cfg.pop("test_input_size", None)
     return cfg | {"input_size": (stem.proj.in_channels, *size)}
+
+
+def license_of(model: nn.Module) -> str | None:
+    """The config.json of timm's own repositories lacks the licence, which its registry has."""
+    cfg = getattr(model, "pretrained_cfg", {})
+    owner, _, name = (cfg.get("hf_hub_id") or "").partition("@")[0].partition("/")
+    if not cfg.get("license") and owner == "timm" and is_model_pretrained(name):
+        return get_pretrained_cfg_value(name, "license")
+    return cfg.get("license")
 
 
 def only(values: set[Any], what: str) -> Any:

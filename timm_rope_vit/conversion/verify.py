@@ -6,31 +6,39 @@ import torch
 from timm.layers import get_device_dtype
 from torch import Tensor, nn
 
+from ..formats.notes import Cfg
+from ..hub.usage import input_shape
 from ..models.evaluating import evaluating
+from .channels import as_source_input
 from .from_transformers import is_transformers_model, outputs_to_compare
 
 _TOLERANCE = 2e-4
 
 
-def verify(source: nn.Module, converted: Any, source_channels: int, is_inflated: bool) -> None:
+def verify(source: nn.Module, converted: Any, source_cfg: Cfg, is_inflated: bool) -> None:
     """Catch what reading the modules cannot see, such as a patched `forward` or a hook."""
-    stem = converted.patch_embed
-    shape = (1, converted.in_chans, *(stem.img_size[1:] if is_inflated else stem.img_size))
-    ours = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(**get_device_dtype(source))
-    theirs = ours[:, :source_channels].expand(-1, source_channels, *shape[2:])
+    shape = converted.pretrained_cfg["input_size"] if is_inflated else input_shape(converted)
+    images = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
+    placement = get_device_dtype(source)
+    ours, theirs = images.to(**placement), as_source_input(images, converted.pretrained_cfg, source_cfg).to(**placement)
     if is_inflated:
-        ours = ours[:, :, None].repeat(1, 1, stem.patch_size[0], 1, 1)  # a still clip
-    with torch.no_grad(), evaluating(source), evaluating(converted):
+        ours = ours[:, :, None].repeat(1, 1, converted.patch_embed.patch_size[0], 1, 1)  # a still clip
+    with torch.no_grad(), torch.autocast(ours.device.type, enabled=False), evaluating(source), evaluating(converted):
         if is_transformers_model(source):
             expected, actual = outputs_to_compare(source, theirs, converted, ours)
         else:
             expected, actual = source(theirs), converted(ours)
     expected, actual = expected.squeeze(), actual.squeeze()  # a still clip's map has a depth of one
-    if error := excess_error(expected, actual, theirs.dtype):
+    if error := excess_error(expected, actual, precision_on(ours.device, ours.dtype)):
         raise ValueError(
             f"The converted model differs from the source by {error:.2g}, so the source does something that its "
             "modules do not show. Remove its hooks and patches, and convert it in float32."
         )
+
+
+def precision_on(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """A dtype that rounds as much as `dtype` may on this device. A GPU's TF32 keeps only the ten bits of float16."""
+    return torch.float16 if dtype == torch.float32 and device.type in ("cuda", "xpu") else dtype
 
 
 def excess_error(expected: Tensor, actual: Tensor, dtype: torch.dtype = torch.float32) -> float:
@@ -47,4 +55,5 @@ def other_size(model: Any) -> tuple[int, int, int]:
     (channels, height, width), (tall, wide) = model.pretrained_cfg["input_size"], model.patch_embed.patch_size
     if window := getattr(model, "window_size", None):  # a ViT's
         width = max(width, window[1] * wide)
-    return channels, (height // tall // 2 + 1) * tall, (width // wide + 3) * wide
+    overhang = 1 if model.patch_embed.pad else 0  # a partial patch, where the model completes one
+    return channels, (height // tall // 2 + 1) * tall, (width // wide + 3) * wide + overhang

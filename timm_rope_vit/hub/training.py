@@ -29,10 +29,10 @@ def record_training(model: Any, task: str, data_config: dict[str, Any]) -> None:
     # Index coordinates ignore the grid, so it still is the base's. It matters once someone asks for rescaled ones.
     for name, encoding in backbone_of(model).named_modules():
         if isinstance(encoding, CoordinateEncoding) and encoding.coords == "index" and encoding.train_grid is not None:
-            encoding.train_grid = encoding.train_grid.new_tensor(_trained_grid(model, name))
+            encoding.train_grid = encoding.train_grid.new_tensor(trained_grid(model, name))
 
 
-def _trained_grid(model: Any, name: str) -> Sequence[int]:
+def trained_grid(model: Any, name: str) -> Sequence[int]:
     """The grid that the encoding of this name covers: its window if it counts from one, or else the input's patches."""
     index = int(name.split(".")[1])  # of the stage in a Swin, and of the block in a ViT
     sides, model = input_shape(model)[1:], backbone_of(model)

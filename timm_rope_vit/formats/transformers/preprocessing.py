@@ -62,7 +62,10 @@ def read_preprocessing(saved: Config | None, model_type: str, input_size: tuple[
     lacking += [f"the processor {declared}"] * (name not in _PROCESSORS)
     cfg |= {"input_size": (input_size[0], *cfg["input_size"]), "interpolation": _INTERPOLATIONS[config["resample"]]}
     if lacking:
-        _warn(f"timm's preprocessing has no equal of {' or '.join(lacking)}, so it differs from transformers': {cfg}.")
+        _warn(
+            f"timm's preprocessing has no equal of {' or '.join(lacking)}, so it differs from transformers': {cfg}. "
+            "For the source's own outputs, prepare the images with its processor."
+        )
     return cfg | _normalisation(config, input_size[0])
 
 
@@ -89,13 +92,6 @@ def _geometry(config: Config, img_size: Size) -> tuple[dict[str, Any], list[str]
         crop_pct = math.nextafter(crop_pct, 0)
     if math.floor(final[1] / crop_pct) != resized[1]:
         lacking.append(f"a crop_size of {final} from a size of {resized}")
-    elif config["do_center_crop"] and (
-        keeps_shape or any((a - b) % 4 == 3 for a, b in zip(resized, final, strict=True))
-    ):
-        _warn(
-            "timm and transformers round the place of a centre crop differently, so their crops of some images lie "
-            "one pixel apart. This matters only if you compare outputs with transformers' own."
-        )
     return {"input_size": final, "crop_pct": crop_pct, "crop_mode": "center" if keeps_shape else "squash"}, lacking
 
 

@@ -1,7 +1,5 @@
 """Swin and SwinV2."""
 
-import warnings
-
 from ...layers.checks import as_size
 from ..format import Args, Config, Format, State, require
 from ..swin import V2_ARGS, V2_CONVENTIONS, V2_KEYS, swin, swinv2
@@ -42,13 +40,6 @@ def _read_config(config: Config, state: State) -> Args:
 def _read_v2_config(config: Config, state: State) -> Args:
     require("pos_embed" not in state, "SwinV2's use_absolute_embeddings")
     args = _read_config(config, state)
-    scales = [tensor.exp().max() for key, tensor in state.items() if "logit_scale" in key and not tensor.is_meta]
-    if any(2 * scale + 16 > 90 for scale in scales):  # the range of the logits comes near the mask
-        warnings.warn(
-            "This SwinV2's logits can outweigh the mask of its shifted windows, which is -200 in transformers and "
-            "-100 here and in timm. The outputs may differ from transformers'; compare them on your images.",
-            stacklevel=2,
-        )
     rows, stages = args["img_size"][0] // args["patch_size"][0], len(args["depths"])
     return {
         **args,
