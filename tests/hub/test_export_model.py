@@ -1,7 +1,6 @@
 """`timm_rope_vit.export`, for people with their own training loop."""
 
 import copy
-import gc
 import json
 import re
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.testing import assert_close
 
 from timm_rope_vit import convert, export
+from timm_rope_vit.hub.tasks import task_of
 
 NAME = "vit_rope_mixed_tiny"
 CLIPS = {"img_size": (6, 16, 16), "patch_size": (2, 4, 4)}
@@ -24,6 +24,7 @@ WRAPPERS = {
     "averaged": torch.optim.swa_utils.AveragedModel,
     "timm's EMA": timm.utils.ModelEmaV3,
     "compiled": lambda model: torch.compile(model, backend="eager"),
+    "channels last": lambda model: model.to(memory_format=torch.channels_last),
     "bfloat16": lambda model: model.bfloat16(),
 }
 
@@ -82,7 +83,7 @@ def test_labels_and_task_last_as_long_as_the_head(tmp_path):
         model = timm.create_model(f"local-dir:{tmp_path / 'base'}", pretrained=True, num_classes=outputs)
         export(model, tmp_path / "out", overwrite=True)
         config = json.loads((tmp_path / "out/config.json").read_text())
-        assert (config.get("label_names"), config.get("problem_type")) == expected
+        assert (config["pretrained_cfg"].get("label_names"), config.get("problem_type")) == expected
 
 
 @pytest.mark.parametrize(
@@ -142,30 +143,49 @@ def test_a_feature_model_comes_back_with_its_own_layers(tmp_path, name, args):
         timm.create_model(f"local-dir:{tmp_path}", pretrained=True, features_only=False)
 
 
-@pytest.mark.parametrize("route", ["wrapper", "timm_model", "convert"])
+@pytest.mark.parametrize("route", ["wrapper", "convert"])
 @pytest.mark.parametrize("labels", [None, ["x", "y"]])
 def test_transformers_wrapper_loses_nothing(tmp_path, route, labels):
     export(small(NAME), tmp_path / "base", labels=list("abcde"), data_config={"mean": MEAN}, license="mit")
     head = {"id2label": dict(enumerate(labels)), "num_labels": 2, "ignore_mismatched_sizes": True} if labels else {}
     wrapper = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "base", **head)
-    export({"wrapper": wrapper, "timm_model": wrapper.timm_model, "convert": convert(wrapper)}[route], tmp_path / "out")
+    export(convert(wrapper) if route == "convert" else wrapper, tmp_path / "out")
     saved, x = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True).eval(), torch.randn(1, 3, 16, 16)
     cfg = saved.pretrained_cfg
     assert (cfg["label_names"], cfg["mean"], cfg["license"]) == (labels or list("abcde"), MEAN, "mit")
     assert_close(saved(x), wrapper(x).logits)
 
 
-def test_the_old_names_that_transformers_saves_with_a_new_head_are_dropped(tmp_path):
+@pytest.mark.parametrize("names", ["xy", "vwxyz"])
+def test_a_folder_that_transformers_saved_has_the_new_heads_labels_and_task(tmp_path, names):
     export(small(NAME), tmp_path / "base", labels=list("abcde"))
-    head = {"num_labels": 2, "ignore_mismatched_sizes": True}
-    transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "base", **head).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="5 label_names for 2 outputs"):
+    head = {"id2label": dict(enumerate(names)), "num_labels": len(names), "problem_type": "multi_label_classification"}
+    load = transformers.AutoModelForImageClassification.from_pretrained
+    load(tmp_path / "base", ignore_mismatched_sizes=True, **head).save_pretrained(tmp_path)
+    model = convert(tmp_path)
+    assert (model.pretrained_cfg["label_names"], task_of(model)) == (list(names), "multilabel")
+    assert list(load(tmp_path).config.id2label.values()) == list(names)
+
+
+def test_at_imagenets_count_the_names_hold_and_are_never_those_of_an_old_head(tmp_path):
+    names, load = [f"kind {n}" for n in range(1000)], transformers.AutoModelForImageClassification.from_pretrained
+    export(small(NAME, num_classes=1000), tmp_path / "base", labels=names)
+    assert list(load(tmp_path / "base").config.id2label.values()) == names
+    load(tmp_path / "base", num_labels=2, ignore_mismatched_sizes=True).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="1000 label_names of its old head"):
         assert "label_names" not in convert(tmp_path).pretrained_cfg
 
 
-def test_a_timm_model_whose_wrapper_is_gone_warns(tmp_path):
+def test_a_timm_model_without_the_wrapper_that_holds_its_config_is_refused(tmp_path):
     export(small(NAME), tmp_path / "base")
     model = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "base").timm_model
-    gc.collect()
-    with pytest.warns(UserWarning, match="in place of its timm_model"):
+    with pytest.raises(ValueError, match="in place of its timm_model"):
         export(model, tmp_path / "out")
+
+
+def test_a_transposed_weight_is_saved(tmp_path):
+    model, x = small(NAME), torch.randn(1, 3, 16, 16)
+    model.head.weight.data = torch.randn(32, 5).t()
+    export(model, tmp_path)
+    assert_close(timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()(x), model(x))
+    assert not model.head.weight.is_contiguous()

@@ -166,7 +166,7 @@ def test_the_manuals_commands_train_from_scratch_in_one_process(manuals_commands
     assert cli("prepare", image_folder(tmp_path / "photos", ["cat", "dog"]), "data")[0] == 0
     manuals_commands("From scratch", ["--device cpu --epochs 1 --batch-size 8 --img-size 16 --workers 1", ""])
     config = timm.create_model("local-dir:scratch-model", pretrained=True).pretrained_cfg
-    assert (config["architecture"], config["label_names"]) == ("vit_rope_axial_small", ["cat", "dog"])
+    assert (config["architecture"], config["id2label"]) == ("vit_rope_axial_small", {"0": "cat", "1": "dog"})
 
 
 @slow

@@ -45,7 +45,7 @@ def exported(tmp_path, export):
         card = ModelCard.load(tmp_path / "out/README.md")
         score = card.data.eval_results[0].metric_value if card.data.eval_results else None
         assert ("**Score" in card.text) == (score is not None)
-        return json.loads((tmp_path / "out/config.json").read_text())["label_names"], score, card.text
+        return json.loads((tmp_path / "out/config.json").read_text())["pretrained_cfg"]["label_names"], score, card.text
 
     return run
 
@@ -121,7 +121,7 @@ def test_a_run_from_inside_its_data(tmp_path, data, cli, monkeypatch, output):
     fit_run(run / "model_best.pth.tar", ".", output=output and str(run.parent))
     monkeypatch.chdir(data if output else tmp_path)
     assert "top1 of 100.00" in cli("export", run, tmp_path / "out")[1]
-    assert json.loads((tmp_path / "out/config.json").read_text())["label_names"] == COLOURS
+    assert json.loads((tmp_path / "out/config.json").read_text())["pretrained_cfg"]["label_names"] == COLOURS
 
 
 def test_a_class_map_that_merges_folders(tmp_path, data, train, exported, cli):

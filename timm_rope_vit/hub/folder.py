@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import timm
 import torch
 from safetensors import SafetensorError
+from timm.data import infer_imagenet_subset
 from torch import Tensor, nn
 
 from .._timm_private import get_model_args, save_for_hf
@@ -19,7 +20,7 @@ from ..models.features import Features, backbone_of
 from ..models.text_values import read_text_values
 from ..staging import check_replaceable, staged
 from .card import Provenance, model_card
-from .tasks import PROBLEM_TYPES, task_of
+from .tasks import PROBLEM_TYPES, class_names, task_of
 from .usage import Usage, plugin_usage
 
 ONNX_FILES = ("model.onnx", "model.onnx.data")
@@ -55,6 +56,8 @@ def write_folder(
     whoever trains the model further; timm saves none unasked.
     """
     check_destination(out, overwrite)
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.contiguous()  # safetensors takes no other layout, such as channels last
     with staged(out) as draft:
         saved, usage = save(model, draft, rates or {})
         card = model_card(model, provenance(saved) if callable(provenance) else provenance, usage, draft.name)
@@ -120,6 +123,17 @@ def save_with_timm(model: Any, folder: Path, arguments: dict[str, Any], **extras
         raise OSError(f"The weights could not be saved, so nothing was written ({error}).") from error
     config = json.loads((folder / "config.json").read_bytes())
     config["model_args"].pop("num_classes", None)  # it also stands at the top, and transformers fails on the second
+    _name_classes_for_transformers(config, model)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors ignores the umask
     return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+
+
+def _name_classes_for_transformers(config: dict[str, Any], model: nn.Module) -> None:
+    """transformers would save `label_names` again over the names of a new head, but it replaces `id2label`.
+
+    timm also finds the names in `pretrained_cfg`. At ImageNet's counts, transformers heeds only `label_names`.
+    """
+    if "label_names" in config and not infer_imagenet_subset(model):
+        config["pretrained_cfg"]["label_names"] = config.pop("label_names")
+        config["id2label"] = dict(enumerate(class_names(model) or ()))

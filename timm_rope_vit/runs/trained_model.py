@@ -10,7 +10,7 @@ from torch import Tensor
 from ..data.labels import fit_labels
 from ..formats.loading import check_keys
 from ..formats.notes import record_base_model, write_note
-from ..hub.card import Provenance
+from ..hub.card import Provenance, as_text
 from ..hub.naflex import undo_channels_first
 from ..hub.training import record_training
 from ..models.backbone import Backbone
@@ -35,10 +35,8 @@ def trained_model(
     from_published = args.pretrained and not has_own_start
     from_scratch = not args.pretrained and not args.initial_checkpoint
     inherited = cfg.get("license") if from_published else None if from_scratch else "unknown"
-    provenance = Provenance(
-        summary=f"Trained with timm's train.py; these are the {'EMA ' * checkpoint.is_ema}weights "
-        f"after epoch {checkpoint.epochs}.",
-    )
+    weights = "EMA weights" if checkpoint.is_ema else "weights"
+    summary = f"Trained with timm's train.py; these are the {weights} after epoch {checkpoint.epochs}."
     if from_published:
         record_base_model(cfg)
     else:
@@ -60,11 +58,13 @@ def trained_model(
                 "computes what the run learned, but a run without that flag should score better.",
                 stacklevel=2,
             )
-    if args.input_img_mode not in (None, "RGB", "L"):
+    if args.input_img_mode not in (None, "L", "RGB", "RGBA"):  # the modes that a number of channels implies
+        step = f"Convert each image to Pillow's mode {as_text(args.input_img_mode)} before the transform."
+        summary += f" {step}"
         warnings.warn(
-            f"timm's config cannot record images in mode {args.input_img_mode}; tell its users.", stacklevel=2
+            f"timm's config cannot record a colour space, so `predict` does not follow it. {step}", stacklevel=2
         )
-    return model, provenance
+    return model, Provenance(summary)
 
 
 def _rebuild(checkpoint: Checkpoint) -> Backbone:
