@@ -6,6 +6,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnxconverter_common.float16 import convert_float_to_float16
 from PIL import ExifTags, Image
 from sklearn.datasets import load_sample_image
 from support import ROOT, among, small
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 
 import timm_rope_vit
 from timm_rope_vit.conversion.to_onnx import _config
+from timm_rope_vit.formats.notes import write_note
 from timm_rope_vit.hub.training import record_training
 from timm_rope_vit.hub.usage import onnx_usage
 from timm_rope_vit.inference.running import eval_transform, preprocess
@@ -27,6 +29,7 @@ DESIGNS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:the float32 number")
 @pytest.mark.parametrize("design", among(DESIGNS, quick=["axial"], ci=["windows"]))
 def test_one_file_holds_everything_and_takes_any_shape(design, tmp_path, cli):
     name, options = DESIGNS[design]
@@ -45,6 +48,9 @@ def test_one_file_holds_everything_and_takes_any_shape(design, tmp_path, cli):
     for shape in ((1, 3, 3, 5), (3, 3, 50, 21), (2, 3, 70, 90)):
         x = torch.randn(shape)
         assert_close(torch.from_numpy(session.run(None, {"images": x.numpy()})[0]), model(x), rtol=0, atol=1e-3)
+    halved = convert_float_to_float16(onnx.load(out / "model.onnx"), keep_io_types=True)
+    (outputs,) = onnxruntime.InferenceSession(halved.SerializeToString()).run(None, {"images": x.numpy()})
+    assert_close(torch.from_numpy(outputs), model(x), rtol=0, atol=0.03)
     assert "is an ONNX export" in cli("convert", out, tmp_path / "back")[2]
 
 
@@ -63,6 +69,13 @@ def test_a_graph_that_differs_at_another_size_is_not_written(tmp_path):
     with pytest.raises(RuntimeError, match="onnxruntime differs"):
         timm_rope_vit.export(model, tmp_path / "m", format="onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_config_has_the_white_level_only_if_the_model_does():
+    model = small("vit_rope_axial_tiny")
+    assert "white_level" not in _config(model)
+    write_note(model.pretrained_cfg, "white_level", 4095)
+    assert _config(model)["white_level"] == 4095
 
 
 def test_a_missing_package_is_named_before_any_work(tmp_path, monkeypatch, cli):

@@ -28,6 +28,7 @@ ONE_SIZE = [
     (MIXED, {"rope_coords": "rescaled"}),
     (MIXED, {"abs_pos": True, "pos_embed_antialias": False}),
     (MIXED, {"abs_pos": True, "coords": "index"}),
+    (AXIAL, {"abs_pos": True, "coords": "index", "img_size": (8, 56)}),  # a wider probe would find no difference
     (AXIAL, {"window_size": 9}),
     (TABLE, {}),
     (TABLE, {"abs_pos": True, "global_pool": "avg", "img_size": (16, 24)}),
@@ -113,6 +114,13 @@ def test_a_run_keeps_its_labels_preprocessing_and_licence_and_can_be_replaced(cl
     assert cli("export", run, out, "--overwrite")[0] == 0
     assert cli("predict", out, tmp_path / "data/train/a/0.png")[0] == 0
     assert "Unknown model" in (out / "README.md").read_text().partition("\n# m\n\n")[2].splitlines()[0]
+
+
+def test_a_model_that_drops_partial_patches_says_that_its_copy_takes_whole_ones(tmp_path):
+    model, x = small(AXIAL, abs_pos=True, dynamic_img_pad=False), torch.randn(1, 3, 8, 36)
+    assert_close(exported(model, tmp_path)(x), model(x), rtol=0, atol=1e-4)
+    card = (tmp_path / "README.md").read_text()
+    assert "any multiple of 4 x 4 px" in card and "any size" not in card
 
 
 def test_naflex_is_kept_or_refused(tmp_path):

@@ -10,6 +10,7 @@ import torch
 from timm.data import resolve_input_data_config
 from torch import Tensor
 
+from ..formats.notes import read_note
 from ..hub.folder import ONNX_FILES, SIGNATURE, Saved, probe
 from ..hub.naflex import max_seq_len_of
 from ..hub.onnx_session import open_session
@@ -48,6 +49,7 @@ def write_graph(model: Any, file: Path, input_size: tuple[int, ...], metadata: d
     from onnxscript import ir
 
     program = _exported(model, torch.zeros(2, *input_size))  # PyTorch would fix a batch of one
+    _cast_like_the_weights(program.model.graph)
     program.model.metadata_props.update(metadata)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this computer's paths
@@ -55,13 +57,25 @@ def write_graph(model: Any, file: Path, input_size: tuple[int, ...], metadata: d
     ir.save(program.model, file, external_data=ONNX_FILES[1] if weights > _MAX_INLINE_BYTES else None)
 
 
+def _cast_like_the_weights(graph: Any) -> None:
+    """Tools that halve a graph's precision change its tensors, but not the type that a `Cast` names."""
+    from onnxscript import ir
+
+    like = ir.val("float_type", const_value=ir.tensor(0.0, ir.DataType.FLOAT, "float_type"))
+    for node in list(graph):
+        if node.op_type == "Cast" and node.attributes["to"].value == ir.DataType.FLOAT:
+            graph.register_initializer(like)
+            cast = ir.node("CastLike", [node.inputs[0], like], name=node.name)
+            ir.convenience.replace_nodes_and_values(graph, node, [node], [cast], node.outputs, cast.outputs)
+
+
 def _exported(model: Any, example: Tensor) -> Any:
     from .onnx_attention import attention  # it imports an optional package
 
     output = "logits" if _has_labels(model) else "embeddings"
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)  # its notes are for PyTorch's developers, and the result is verified
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript"))}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)  # their notes are for their own developers, and the result is verified
     try:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -76,7 +90,8 @@ def _exported(model: Any, example: Tensor) -> Any:
                 verbose=False,
             )
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def _has_labels(model: Any) -> bool:
@@ -87,6 +102,8 @@ def _config(model: Any) -> dict[str, Any]:
     config = SIGNATURE | {"format": "onnx"} | resolve_input_data_config(model)
     if max_seq_len := max_seq_len_of(model):
         config |= {"max_seq_len": max_seq_len, "patch_size": model.patch_embed.patch_size}
+    if white_level := read_note(model.pretrained_cfg, "white_level"):
+        config["white_level"] = float(white_level)
     if _has_labels(model):
         names = class_names(model, descriptive=True) or [str(index) for index in range(model.num_classes)]
         config |= {"task": task_of(model), "label_names": names}

@@ -6,7 +6,6 @@ given a candidate whose weights are numbered, where each of our weights belongs.
 
 import copy
 import inspect
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +18,8 @@ from ..formats.format import Args, State
 from ..hub.folder import SIGNATURE, Saved, model_arguments, probe, save_with_timm
 from ..hub.naflex import max_seq_len_of
 from ..hub.usage import timm_usage
+from ..models.arguments import VitArguments
+from ..models.backbone import Backbone
 from ..models.features import Features
 from ..ops.resample import resample_table
 from ..own_format import saved_size
@@ -69,36 +70,43 @@ def save_for_timm(model: Any, folder: Path, rates: dict[str, float]) -> Saved:
     """Where timm's rule for other sizes is not the model's, the copy takes the trained size only."""
     if isinstance(model, Features) or model.patch_embed.num_axes == 3:
         raise _refusal("features_only" if isinstance(model, Features) else "a third axis", has_onnx=False)
-    size = model.pretrained_cfg["input_size"]
-    expected = probe(model, size)
-    for source, any_size in _sources(model):
-        stock, arguments, details = _stock_copy(source, any_size, rates)
-        shutil.rmtree(folder, ignore_errors=True)
-        loaded = save_with_timm(stock, folder, arguments, **SIGNATURE)
-        if excess_error(expected, probe(loaded, size)):
-            continue
-        if not any_size:
-            sizes = f"It equals the source at {size[1]} x {size[2]} px, and takes no other size."
-        elif not excess_error(probe(model, other := other_size(model)), probe(loaded, other)):
-            sizes = (
-                f"It equals the source at any size, as checked at {size[1]} x {size[2]} and {other[1]} x {other[2]} px."
-            )
-        else:
-            continue
-        return Saved(model, timm_usage(model, folder.name, sizes))
-    raise _refusal(" or ".join(details) or "its hooks or patches")
-
-
-def _sources(model: Any) -> Iterator[tuple[Any, bool]]:
-    """The model, if timm may follow it to other sizes, and then a copy that is stored at the trained size."""
-    args = model_arguments(model)
-    if "depths" not in args and args["rel_bias"] == "none":
-        yield model, True
-    if max_seq_len := max_seq_len_of(model):  # NaFlex, which needs every size
+    any_size = _timm_resizes_alike(model)
+    if (max_seq_len := max_seq_len_of(model)) and not any_size:  # NaFlex needs every size
         raise _refusal(f"max_seq_len={max_seq_len}")
+    stock, arguments, details = _stock_copy(model if any_size else _stored_at_its_input_size(model), any_size, rates)
+    loaded = save_with_timm(stock, folder, arguments, **SIGNATURE)
+
+    size = model.pretrained_cfg["input_size"]
+    checked = [size, other_size(model)] if any_size else [size]
+    if any(excess_error(probe(model, shape), probe(loaded, shape)) for shape in checked):
+        raise _refusal(" or ".join(details) or "its hooks or patches")
+    sides = " and ".join(f"{height} x {width}" for _, height, width in checked)
+    if not any_size:
+        sizes = f"It equals the source at {sides} px. Resize images to that: it takes no other size."
+    elif model.patch_embed.pad:
+        sizes = f"It equals the source at any size, as checked at {sides} px."
+    else:  # we drop the last, partial patches, and timm refuses them
+        patch = " x ".join(map(str, model.patch_embed.patch_size))
+        sizes = (
+            f"It equals the source at any multiple of {patch} px, as checked at {sides} px, and takes no other size."
+        )
+    return Saved(model, timm_usage(model, folder.name, sizes))
+
+
+def _timm_resizes_alike(model: Backbone) -> bool:
+    """Whether timm's `dynamic_img_size` has the model's own rule for every other size."""
+    args = model_arguments(model)
+    if "depths" in args or args["rel_bias"] != "none" or any(VitArguments(**args).windowed_blocks()):
+        return False
+    if args["abs_pos"] and (args.get("coords") == "index" or not args["pos_embed_antialias"]):
+        return False
+    return args["rope"] != "mixed" or args.get("coords", args["rope_coords"]) == "index"
+
+
+def _stored_at_its_input_size(model: Any) -> Any:
     resized = copy.deepcopy(model)
     resized.set_input_size(model.pretrained_cfg["input_size"][1:])
-    yield resized, False
+    return resized
 
 
 def _stock_copy(model: Any, any_size: bool, rates: dict[str, float]) -> tuple[Any, Args, list[str]]:
@@ -124,6 +132,8 @@ def _candidates(model: Any, ours: Description, in_timms_terms: Args) -> Iterator
     wanted = _options(ours)
     for cls, pools, pattern in _SWINS if ours.backbone == "swin" else _VITS:
         accepted = inspect.signature(cls).parameters.keys() - _CLASSES_ONLY.get(cls, set())
+        if in_timms_terms.get("dynamic_img_size") and "dynamic_img_size" not in accepted:
+            continue
         name, arguments = _name(pattern, model), {key: in_timms_terms[key] for key in in_timms_terms if key in accepted}
         arguments = {key: value for key, value in arguments.items() if value is not None}  # as `create_model` does
         if pools and arguments["global_pool"] not in pools:
