@@ -82,10 +82,12 @@ def test_what_lies_beside_the_wrapped_model_is_named():
         from_state(MIXED, state | {key.replace("student", "teacher"): tensor for key, tensor in state.items()})
 
 
-def test_a_fine_tuned_classifier_is_not_discarded_in_silence():
-    overlay = {"state_dict": small(MIXED).state_dict()}
-    with pytest.warns(UserWarning, match='add "num_classes": 5 to pretrained_cfg_overlay'):
-        timm.create_model(MIXED, pretrained=True, pretrained_cfg_overlay=overlay, **small_args(MIXED))
+def test_a_fine_tuned_classifier_that_fits_is_kept():
+    tuned = small(MIXED)
+    overlay = {"state_dict": tuned.state_dict(), "label_names": [str(index) for index in range(1000)]}
+    model = timm.create_model(MIXED, pretrained=True, pretrained_cfg_overlay=overlay, **small_args(MIXED))
+    assert torch.equal(model.head.weight, tuned.head.weight)
+    assert "label_names" not in model.pretrained_cfg
 
 
 class MarksAFile:

@@ -14,6 +14,7 @@ from . import FORMATS
 from .changed_encodings import NEUTRAL, SLOTS, keys_of, with_encoding, with_mlp_grids
 from .conventions import Request
 from .format import Format, State, Target
+from .notes import without_head
 from .tensors import STEM
 from .wrappers import without_wrappers
 
@@ -64,7 +65,7 @@ def filter_checkpoint(checkpoint: dict[str, Any], model: Any, request: Request) 
         warnings.warn('These weights were trained without rel_bias="alibi", so they need fine-tuning.', stacklevel=2)
     if found:
         request.check_conventions(found, cfg)
-    _check_classifier(state, own, cfg)
+    _keep_classifier(state, own, cfg)
     return state
 
 
@@ -158,12 +159,10 @@ def _change_pooling(state: State, own: State) -> None:
         del state[key]
 
 
-def _check_classifier(state: State, own: State, cfg: dict[str, Any]) -> None:
-    """timm goes by the tag's class count, so it discards a fine-tuned classifier that would have fitted."""
+def _keep_classifier(state: State, own: State, cfg: dict[str, Any]) -> None:
+    """timm goes by the tag's class count, so it would discard a fine-tuned classifier that fits."""
     key = f"{cfg.get('classifier')}.weight"
     if key in state and key in own and state[key].shape == own[key].shape and 0 <= cfg["num_classes"] != len(own[key]):
-        warnings.warn(
-            f"timm replaces the file's classifier with a random one, because it expects {cfg['num_classes']} classes. "
-            f'To keep it, add "num_classes": {len(own[key])} to pretrained_cfg_overlay.',
-            stacklevel=2,
-        )
+        own_cfg = without_head(cfg) | {"num_classes": len(own[key])}
+        cfg.clear()  # timm holds this very dict
+        cfg.update(own_cfg)
