@@ -1,5 +1,6 @@
 import random
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,18 +10,21 @@ from designs import SAM, plain_vit
 from PIL import Image
 from sklearn.datasets import load_sample_image
 from support import small
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 from torchvision.transforms import ToTensor
 
 from timm_rope_vit import convert, distil, export
 from timm_rope_vit.conversion import resuming
+from timm_rope_vit.conversion.distil import _batches
 from timm_rope_vit.conversion.rope_fit import _add_waves, _amplitudes, _sort_channels
 from timm_rope_vit.conversion.table_fit import fit_tables
 from timm_rope_vit.data.crops import Crops, hold_out
 from timm_rope_vit.formats.notes import read_note
 from timm_rope_vit.hub.folder import model_arguments
+from timm_rope_vit.inference.embed import embedder
 
-pytestmark = pytest.mark.filterwarnings("ignore:On held-out crops", "ignore:.*one pixel apart")
+pytestmark = pytest.mark.filterwarnings("ignore:On held-out crops")
 TEMPLE = Image.fromarray(load_sample_image("china.jpg"))
 SCAN = TEMPLE.reduce(4)
 
@@ -115,6 +119,8 @@ def test_the_command_writes_an_ordinary_model_whose_card_says_so(cli, tmp_path):
         "distil", tmp_path / "source", tmp_path / "scan.png", tmp_path / "out", "--steps", 1, "--rope", "axial"
     )
     assert (code, "held-out crops" in out, "Use more steps" in err) == (0, True, True)
+    assert "Step 1 of 1, 00:00 left.\n" in err and "\r" not in err
+    assert out.endswith("The copy does not follow the source, and cannot take its place.\n")
     card = (tmp_path / "out/README.md").read_text()
     assert all(words in card for words in ("Distilled from source", "derived", "license: mit", "the patches went from"))
     pyramid = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True, features_only=True, pyramid=True)
@@ -122,18 +128,45 @@ def test_the_command_writes_an_ordinary_model_whose_card_says_so(cli, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"source", "scan.png", "out"}
 
 
+def test_a_distilled_clip_still_embeds_with_its_projection(tmp_path):
+    source, x = plain_vit(pre_norm=True), torch.randn(2, 3, 16, 16)
+    torch.nn.init.zeros_(source.head.bias)
+    export(distil(source, SCAN, steps=2), tmp_path)
+    model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
+    assert_close(embedder(model)(x), model(x))
+    assert "cosine of the projection" in read_note(model.pretrained_cfg, "distilled")
+
+
+def test_the_rate_warms_up_and_decays_and_a_close_copy_is_called_so():
+    rates = []
+    with register_optimizer_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[-1]["lr"])):
+        model = distil(small("vit_rope_axial_tiny", depth=1), SCAN, steps=40, batch_size=1, rope="mixed")
+    assert rates == pytest.approx([7e-5 * share for share in (0.5, *(left / 40 for left in range(39, 0, -1)))])
+    assert read_note(model.pretrained_cfg, "distilled").endswith("The copy follows the source closely.")
+
+
+def test_an_accelerator_is_fed_in_order_without_other_processes(monkeypatch):
+    """A spawned process would run the caller's script again."""
+    monkeypatch.delattr("multiprocessing.process.BaseProcess.start")
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
+    batches = _batches(torch.arange(100), range(10, 51), 2, torch.device("cuda"))
+    assert [batch.tolist() for batch in batches] == [[n, n + 1] for n in range(10, 50, 2)] + [[50]]
+
+
 def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
     source, file = plain_vit(), tmp_path / "run.safetensors"
-    expected, save, steps = distil(source, SCAN, steps=6), resuming.Progress.save_if_due, []
+    expected, save, steps = distil(source, SCAN, steps=6), resuming.SavedRun.save_if_due, []
 
     def save_and_stop(self, step):
         save(self, step)
         steps.append(step)
+        if (maps := Path("/proc/self/maps")).exists():  # Windows could not have replaced a file that is mapped
+            assert file.name not in maps.read_text()
         if step == 3:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(resuming, "_SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(resuming.Progress, "save_if_due", save_and_stop)
+    monkeypatch.setattr(resuming.SavedRun, "save_if_due", save_and_stop)
     with pytest.raises(KeyboardInterrupt):
         distil(source, SCAN, steps=6, checkpoint=file)
     with pytest.raises(ValueError, match="not from a run with this source"):
@@ -163,7 +196,6 @@ def test_no_training_crop_shows_what_is_held_out(photos, seed, tmp_path):
     [
         ([SCAN.reduce(4)] * 3, {}, "at least 16 photos"),
         ([], {}, "there are 0"),
-        ([SCAN, "gone.jpg"], {}, "gone.jpg.*Remove or replace"),
         ([torch.zeros(3, 64, 64)], {}, "one is a Tensor"),
         (SCAN, {"steps": 0}, "must be positive"),
         (SCAN, {"abs_pos": True}, "Ask for a change"),

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..hub.tasks import task_of
+from ..hub.tasks import has_projection, task_of
 
 _POOLED_WEIGHT = 0.3
 _LOGITS_WEIGHT = 0.35
@@ -49,10 +49,17 @@ def agreement(student: Any, teacher: Any, batches: Iterable[Tensor]) -> dict[str
         ours, theirs = outputs_of(student, images, []), outputs_of(teacher, images, [])
         row = {"cosine of the patches": _cosine(ours.patches, theirs.patches)}
         row["cosine of the pooled vector"] = _cosine(ours.pooled, theirs.pooled)
-        if _classifies(student):
+        if has_projection(teacher):
+            row["cosine of the projection"] = _cosine(ours.logits, theirs.logits)
+        elif _classifies(teacher):
             row["share with the same top class"] = (ours.logits.argmax(-1) == theirs.logits.argmax(-1)).float().mean()
         rows.append(row)
     return {name: torch.stack([row[name] for row in rows]).mean().item() for name in rows[0]}
+
+
+def lowest_cosine(scores: dict[str, float]) -> float:
+    """Of the `agreement`'s cosines, or NaN if training diverged."""
+    return torch.tensor([score for name, score in scores.items() if name.startswith("cosine")]).min().item()
 
 
 def _classifies(model: Any) -> bool:

@@ -3,16 +3,17 @@
 import os
 import tempfile
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 from timm.data import resolve_model_data_config
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.optim.lr_scheduler import LambdaLR
 from torchvision.transforms import Compose, Normalize, ToTensor
-from tqdm import tqdm
 
 from ..data.crops import Crops, Photos, hold_out, photo_files
 from ..devices import usable_device
@@ -20,9 +21,10 @@ from ..formats.notes import write_note
 from ..hub.folder import model_arguments
 from ..layers.checks import Size
 from ..ops.paths import CPU_HAS_BF16
-from .agreement import agreement, loss_of, outputs_of
+from .agreement import agreement, loss_of, lowest_cosine, outputs_of
 from .convert import convert
-from .resuming import Progress
+from .progress import announce, with_progress
+from .resuming import SavedRun
 from .rope_fit import fit_rope
 from .student import new_student, open_teacher, take_later_options
 from .table_fit import fit_tables
@@ -30,7 +32,7 @@ from .table_fit import fit_tables
 _HELD_OUT_CROPS = 32
 _FIT_PAIRS = 32 * 257**2  # of tokens, in the crops that the tables are fitted on
 _WARM_UP_SHARE = 0.05
-_POOR_AGREEMENT = 0.8
+_CLOSE_COSINE, _POOR_COSINE = 0.9, 0.8
 # Learning rates after each kind of fit, by the first of these parts that a parameter's name has.
 _RATES: dict[Any, dict[str, float]] = {
     fit_tables: {".rel_bias.": 3e-2, "": 3e-5},
@@ -56,7 +58,7 @@ def distil(
 
     With no options, a ViT loses its absolute embedding, and gets a bias table, `coords="index"` and windows of its
     training grid. Its time and memory are then linear in the pixels. The agreement with the source on held-out
-    crops goes into the `notes` of the result's config, and so into its card.
+    crops, and a verdict, go into the `notes` of the result's config, and so into its card. Progress goes to stderr.
 
     Args:
         source: Whatever `convert` takes. It is left untouched.
@@ -83,6 +85,7 @@ def distil(
             convert(student, **later)  # so that a refusal comes before the training
         config = resolve_model_data_config(teacher)
         shape, transform = config["input_size"], Compose([ToTensor(), Normalize(config["mean"], config["std"])])
+        announce("Reading the photos, and comparing the untrained copy with the source.")
         regions = hold_out(files, steps * batch_size, shape[1:], seed)
         train, held_out = (Crops(own, shape, transform, seed) for own in regions)
         teacher.to(device)
@@ -109,9 +112,13 @@ def _train(
     optimizer = torch.optim.AdamW(
         _parameter_groups(student, rates), weight_decay=0.0, fused=device.type in ("cpu", "cuda")
     )
-    progress = Progress(file, student, optimizer, settings)
-    done = progress.load()
-    if fit and done == 0:
+    saved_run = SavedRun(file, student, optimizer, settings)
+    done = saved_run.load()
+    scheduler = LambdaLR(optimizer, lambda step: _share_of_peak_rate(done + step, steps))
+    if done:
+        announce(f"Resuming after step {done}.")
+    elif fit:
+        announce("Fitting the new encoding to the source's attention.")
         count = max(1, min(32, _FIT_PAIRS // student.patch_embed.num_patches**2))
         fit(student, teacher, next(_batches(crops, range(count), count, device)))
     # The inner blocks show the way to a student that starts far off, or whose head reads few of the last tokens.
@@ -119,10 +126,7 @@ def _train(
     blocks = list(range(2, len(student.blocks) - 1, 3)) if is_guided else []
 
     batches = _batches(crops, range(done * batch_size, steps * batch_size), batch_size, device)
-    for step, images in enumerate(tqdm(batches, "Distilling", steps, initial=done, disable=None), done):
-        factor = min((step + 1) / (_WARM_UP_SHARE * steps), 1 - step / steps)
-        for group in optimizer.param_groups:
-            group["lr"] = factor * group["peak"]
+    for step, images in enumerate(with_progress(batches, done, steps), done):
         with torch.autocast(device.type, torch.bfloat16, enabled=_has_bf16(device)):
             with torch.no_grad():
                 theirs = outputs_of(teacher, images, blocks)
@@ -131,7 +135,13 @@ def _train(
         nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        progress.save_if_due(step + 1)
+        scheduler.step()
+        saved_run.save_if_due(step + 1)
+
+
+def _share_of_peak_rate(step: int, steps: int) -> float:
+    """A linear warm-up, until it meets a linear decay to zero."""
+    return min((step + 1) / (_WARM_UP_SHARE * steps), 1 - step / steps)
 
 
 def _fit_for(student: Any, teacher: Any) -> Callable[[Any, Any, Tensor], None] | None:
@@ -147,16 +157,31 @@ def _fit_for(student: Any, teacher: Any) -> Callable[[Any, Any, Tensor], None] |
 
 
 def _parameter_groups(student: nn.Module, rates: dict[str, float]) -> list[dict[str, Any]]:
-    groups: dict[str, dict[str, Any]] = {part: {"params": [], "peak": rate} for part, rate in rates.items()}
+    groups: dict[str, dict[str, Any]] = {part: {"params": [], "lr": rate} for part, rate in rates.items()}
     for name, parameter in student.named_parameters():
         groups[next(part for part in rates if part in name)]["params"].append(parameter)
     return list(groups.values())
 
 
 def _batches(crops: Crops, numbers: range, size: int, device: torch.device) -> Iterator[Tensor]:
-    """Workers keep an accelerator fed. On a CPU they would only take its cores."""
-    workers = 0 if device.type == "cpu" else min(os.cpu_count() or 1, 8)
-    return (batch.to(device) for batch in DataLoader(crops, size, sampler=numbers, num_workers=workers))
+    """Threads cut the crops ahead, to keep an accelerator fed. On a CPU, more would only take its cores.
+
+    Pillow lets threads run at once, and they share a decoded scan. Where worker processes are spawned, as on Windows
+    and macOS, each would run the caller's script again.
+    """
+
+    def cut(start: int) -> Tensor:
+        return torch.stack([crops[number] for number in numbers[start : start + size]])
+
+    workers = 1 if device.type == "cpu" else min(os.cpu_count() or 1, 8)
+    pending: deque[Future[Tensor]] = deque()
+    with ThreadPoolExecutor(workers) as threads:
+        for start in range(0, len(numbers), size):
+            pending.append(threads.submit(cut, start))
+            if len(pending) > workers:
+                yield pending.popleft().result().to(device)
+        for batch in pending:
+            yield batch.result().to(device)
 
 
 def _has_bf16(device: torch.device) -> bool:
@@ -167,10 +192,16 @@ def _has_bf16(device: torch.device) -> bool:
 
 def _report(student: Any, before: dict[str, float], after: dict[str, float]) -> None:
     changes = ", ".join(f"the {name} went from {before[name]:.3f} to {after[name]:.3f}" for name in after)
-    write_note(student.pretrained_cfg, "distilled", f"On {_HELD_OUT_CROPS} held-out crops, {changes}.")
-    if not (cosine := after["cosine of the patches"]) >= _POOR_AGREEMENT:
+    cosine = lowest_cosine(after)
+    if cosine >= _CLOSE_COSINE:
+        verdict = "The copy follows the source closely."
+    elif cosine >= _POOR_COSINE:
+        verdict = "The copy follows the source only roughly, so check it on your task, or distil with more steps."
+    else:
+        verdict = "The copy does not follow the source, and cannot take its place."
         warnings.warn(
-            f"On held-out crops the patches have a cosine of only {cosine:.2f} with the source's. Use more steps, "
+            f"On held-out crops the copy has a cosine of only {cosine:.2f} with the source. Use more steps, "
             "more photos or more varied ones, or a table in place of RoPE.",
             stacklevel=3,
         )
+    write_note(student.pretrained_cfg, "distilled", f"On {_HELD_OUT_CROPS} held-out crops, {changes}. {verdict}")

@@ -14,7 +14,7 @@ from ..staging import recover, staged
 _SECONDS_BETWEEN_SAVES = 60
 
 
-class Progress:
+class SavedRun:
     """`settings` must hold whatever decides the run. Without a `file`, nothing is kept."""
 
     def __init__(self, file: Path | None, student: Any, optimizer: torch.optim.Optimizer, settings: object) -> None:
@@ -35,7 +35,8 @@ class Progress:
             notes = {}
         if notes.get("run") != self.run:
             raise ValueError(f"{self.file} is not from a run with this source, photos and options. Remove it first.")
-        tensors = load_file(self.file)
+        # The optimizer keeps what it is given, and Windows cannot replace a file that is still mapped.
+        tensors = {key: tensor.clone() for key, tensor in load_file(self.file).items()}
         self.student.load_state_dict({key: tensors.pop(key) for key in self.student.state_dict()})
         moments: dict[int, dict[str, torch.Tensor]] = {}
         for key, tensor in tensors.items():

@@ -9,6 +9,7 @@ import torch
 from .._timm_private import update_model_args
 from ..formats.format import Args
 from ..hub.folder import model_arguments
+from ..hub.tasks import has_projection
 from ..layers.checks import Size
 from .convert import convert
 
@@ -30,7 +31,8 @@ def open_teacher(source: Any, img_size: Size | None) -> Any:
 def take_later_options(teacher: Any, options: Args) -> Args:
     """Remove the options that make a model take other inputs than photos. They are exact, so they can wait."""
     channels = options.get("in_chans") or 0
-    names = ["patch_size"] + ["in_chans"] * (channels == 1 or channels > teacher.in_chans)
+    keeps_every_channel = channels == 1 or channels > teacher.in_chans
+    names = ["patch_size", "in_chans"] if keeps_every_channel else ["patch_size"]
     return {name: value for name in names if (value := options.pop(name, None)) is not None}
 
 
@@ -49,6 +51,8 @@ def new_student(teacher: Any, options: Args) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*needs fine-tuning")
         student: Any = convert(source, exact=False, **options)
+    if has_projection(teacher):  # a projection has no bias, and its zeros are what tells it from a classifier
+        student.get_classifier().bias.requires_grad_(False)
     if teacher.pos_embed is not None and student.pos_embed is None:
         with torch.no_grad():
             if student.patch_embed.proj.bias is not None:  # the part of the embedding that says nothing of position
