@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import timm
 import timm.utils
 import torch
@@ -134,12 +135,17 @@ def photos(root, kind, per_class=6):
         elif kind == "transparent":  # black under its alpha, and shown white, which is nearer to cream
             images = {"clear": np.dstack([grain(3), grain() // 4]), "cream": grain(3) + (235, 235, 140)}
             images = {name: pixels.astype(np.uint8) for name, pixels in images.items()}
+        elif kind == "four bands":  # only the fourth tells them apart
+            bands = {"forest": (90, 120, 90, 220), "lake": (90, 120, 90, 60)}
+            images = {name: (grain(4) + levels).astype(np.uint8) for name, levels in bands.items()}
         else:  # clipped to 8 bits, these look like mid-grey and white
             images = {"black": (120 + grain()).astype(np.uint16), "grey": (33000 + 99 * grain()).astype(np.uint16)}
         for name, pixels in images.items():
             (root / name).mkdir(parents=True, exist_ok=True)
             if kind == "rotated":
                 Image.fromarray(pixels).save(root / name / f"{index}.jpg", exif=exif, quality=95)
+            elif kind == "four bands":
+                tifffile.imwrite(root / name / f"{index}.tif", pixels, photometric="rgb")
             else:
                 Image.fromarray(pixels).save(root / name / f"{index}.png")
     return root

@@ -3,7 +3,8 @@
 from .conversion.convert import convert
 from .conversion.distil import distil
 from .conversion.export import export
-from .conversion.speed_up import speed_up_sam
+from .conversion.speed_up import sam_processor, speed_up_sam
+from .data.images import read_image
 from .data.padding import pad_batch
 from .inference.attention_maps import attention_maps
 from .layers.attention import Attention
@@ -26,7 +27,9 @@ __all__ = [
     "distil",
     "export",
     "pad_batch",
+    "read_image",
     "register_encoding",
+    "sam_processor",
     "set_attention_backend",
     "speed_up_sam",
 ]

@@ -4,11 +4,13 @@ The work happens in a scratch folder beside the result, whose fixed name lets a 
 
     .NAME.partial/draft/      the new entries; once this is empty, the write has succeeded
     .NAME.partial/previous/   the earlier entries, while they are being replaced
+    .NAME.partial/names       the names of the new entries, so that those already in place can be taken back
     .NAME.partial/lock        held by the writer; the system releases it if the writer is killed
 """
 
+import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -41,12 +43,32 @@ def check_replaceable(folder: Path, result: str, is_own: Callable[[str], bool], 
         raise FileExistsError(f"{folder} already holds {result}. Choose a new folder, or pass --overwrite.")
 
 
-def new_file(file: Path, suffix: str, overwrite: bool) -> Path:
+class Inputs:
+    """The files that a command reads, under whatever name or link."""
+
+    def __init__(self, files: Iterable[str | Path]) -> None:
+        self._identities = {self._identity(Path(file)) for file in files} - {None}
+
+    def __contains__(self, file: Path) -> bool:
+        return self._identity(file) in self._identities
+
+    @staticmethod
+    def _identity(file: Path) -> tuple[int, int] | None:
+        try:
+            status = file.stat()
+        except OSError:
+            return None
+        return status.st_dev, status.st_ino
+
+
+def new_file(file: Path, suffix: str, overwrite: bool, inputs: Inputs) -> Path:
     """The place for a result that is one file. It gets `suffix` if it has none."""
     file = file if file.suffix or file.exists() else file.with_suffix(suffix)
     recover(file)
     if file.exists() and not file.is_file():
         raise FileExistsError(f"{file} is not a file. Give a file's name, such as result{suffix}.")
+    if file in inputs:
+        raise FileExistsError(f"{file} is an input of this command, and would be replaced. Choose another --out.")
     if file.exists() and not overwrite:
         raise FileExistsError(f"{file} exists. Choose another name, or pass --overwrite.")
     return file
@@ -57,19 +79,22 @@ def staged(target: Path, *siblings: Path) -> Iterator[Path]:
     """Give the path at which to write the file or folder `target`, and move it into place if the block succeeds.
 
     `siblings` lie in the same folder, are written beside that path under their own names, and move with it.
+    One that is not written loses its earlier version, which would no longer belong.
     """
     target = target.absolute() if siblings else target.resolve()  # a link's target is what the user means
     with _scratch(target) as scratch:
         draft, previous = scratch / "draft", scratch / "previous"
         draft.mkdir()
         yield draft / target.name
+        names = [path.name for path in (*siblings, target)]
+        written = [name for name in names if name == target.name or (draft / name).exists()]
+        (scratch / "names").write_text(json.dumps(written))
         previous.mkdir()
-        names = [path.name for path in (target, *siblings)]
         for earlier in filter(Path.exists, map(target.with_name, names)):
             if not (earlier.is_dir() if (draft / earlier.name).is_dir() else earlier.is_file()):
                 raise FileExistsError(f"{earlier} is no earlier result, so it was not replaced. Choose another place.")
             earlier.rename(previous / earlier.name)
-        for name in names:
+        for name in written:
             (draft / name).rename(target.with_name(name))
 
 
@@ -109,10 +134,15 @@ def _scratch(target: Path) -> Iterator[Path]:
 
 def _settle(scratch: Path) -> None:
     """Put the earlier entries back unless every new one is in place, then empty the scratch."""
-    draft, previous = scratch / "draft", scratch / "previous"
+    draft, previous, names = scratch / "draft", scratch / "previous", scratch / "names"
     if previous.is_dir() and draft.is_dir() and any(draft.iterdir()):
+        for name in json.loads(names.read_text()) if names.exists() else ():
+            if not (draft / name).exists():
+                (scratch.parent / name).rename(draft / name)
         for entry in list(previous.iterdir()):
             entry.replace(scratch.parent / entry.name)
     for folder in (previous, draft):
         if folder.is_dir():
             shutil.rmtree(folder)
+    if names.exists():
+        names.unlink()

@@ -3,6 +3,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from support import contents
 from torch.testing import assert_close
 from transformers_models import build, save
 
@@ -56,7 +57,31 @@ def test_dense_maps_are_transformers_own_at_each_images_size(cli, tmp_path, pict
         grid = [side // theirs.config.patch_size for side in x.shape[2:]]
         expected = theirs(x).last_hidden_state[0, 1:].unflatten(0, grid)
         assert_close(torch.from_numpy(saved[f"features_{index}"]), expected, rtol=0, atol=1e-4)
-        assert list(Image.open(f"maps-{index}.png").size) == grid[::-1]
+        width, height = Image.open(f"maps-{index}.png").size
+        assert (width * grid[0], max(width, height) >= 1024) == (height * grid[1], True)
+
+
+@pytest.mark.parametrize("command", ["embed", "attention"])
+def test_no_result_replaces_an_input(cli, tmp_path, pictures, command):
+    save(build("dinov2-bare"), tmp_path / "model")
+    (tmp_path / pictures[0]).rename("scan-0.png")
+    before = contents(tmp_path)
+    flags = ["--dense", "--picture", "--out", "scan.npz"] if command == "embed" else ["--out", "photos/../scan-0.png"]
+    code, _, err = cli(command, "model", "scan-0.png", "--overwrite", *flags)
+    assert (code, "is an input" in err, contents(tmp_path)) == (1, True, before)
+
+
+def test_the_pictures_appear_with_the_maps_or_not_at_all(cli, tmp_path, pictures, monkeypatch):
+    save(build("dinov2-bare"), tmp_path / "model")
+    command = ["embed", "model", "photos", "--dense", "--picture", "--out", "out/maps", "--overwrite"]
+    assert cli(*command)[0] == 0
+    (tmp_path / pictures[0]).write_text("damaged")
+    assert cli(*command)[0] == 1
+    assert sorted(before := contents(tmp_path / "out")) == ["maps-0.png", "maps-1.png", "maps.npz"]
+
+    drawn = iter([Image.new("RGB", (1, 1))])
+    monkeypatch.setattr("timm_rope_vit.inference.dense.enlarged", lambda _: next(drawn, None) or Image.open("gone"))
+    assert (cli(*command)[0], contents(tmp_path / "out")) == (1, before)
 
 
 def test_the_picture_shows_the_largest_difference_in_red():

@@ -17,6 +17,8 @@ COMMANDS = {
     "export": ["export", "run.pth.tar", "results/model"],
     "convert": ["convert", "model", "results/model"],
     "sweep": ["sweep", "model", "--data", "photos", "--sizes", 16, "--out", "results"],
+    "embed": ["embed", "model", "photos", "--out", "results/vectors.npz"],
+    "embed --dense": ["embed", "model", "photos", "--dense", "--picture", "--out", "results/maps.npz"],
     "attention": ["attention", "model", "photos/bars/0.jpg", "--out", "results/map.png"],
 }
 
@@ -84,6 +86,19 @@ def test_a_kill_at_any_step_is_recovered_to_one_whole_result(tmp_path, monkeypat
         outcomes.append(outcome)
     renames = 2 * len(targets)
     assert outcomes == [b"old"] * renames + [b"new"] * (len(outcomes) - renames)
+
+
+def test_a_first_write_that_is_killed_leaves_all_of_its_files_or_none(tmp_path, monkeypatch):
+    def write():
+        with staged(tmp_path / "out/a", tmp_path / "out/b") as draft:
+            draft.touch()
+            draft.with_name("b").touch()
+
+    outcomes = set()
+    for state in states_of_a_write(tmp_path / "out", monkeypatch, write):
+        recover(state / "a")
+        outcomes.add("".join(sorted(contents(state))))
+    assert outcomes == {"", "ab"}
 
 
 @pytest.mark.parametrize("command", ["predict", "export"])

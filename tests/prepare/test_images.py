@@ -68,7 +68,7 @@ def test_a_tiff_is_read_by_its_depth_sign_and_polarity(tmp_path, dtype, white, p
     assert np.array_equal(read_image(tmp_path / "image.tif", 1), GREY)
 
 
-@pytest.mark.parametrize(("dtype", "value"), [("f4", 3.5), ("f4", np.nan), ("i2", -1000), ("i4", 100_000)])
+@pytest.mark.parametrize(("dtype", "value"), [("f4", 3.5), ("f4", np.nan), ("i2", -1000)])
 def test_values_with_no_fixed_scale_are_refused(tmp_path, dtype, value):
     tifffile.imwrite(tmp_path / "image.tif", np.full((6, 8), value, dtype))
     with pytest.raises(ValueError, match="no fixed scale"):

@@ -4,29 +4,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import timm
 from PIL import Image
+from sources import as_train_py_reads, save
 from support import contents, fit_run, photos
 
 from timm_rope_vit.data.images import read_image
-
-
-@pytest.fixture(autouse=True)
-def _in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def save(file, number):
-    """A picture that its number identifies."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", (4, 4), (number, 0, 255)).save(file, lossless=True)
-
-
-def as_train_py_reads(root, split):
-    """(class, picture's number) of every image."""
-    dataset = timm.data.create_dataset("", str(root), split)
-    names = list(dataset.reader.class_to_idx)
-    return [(names[dataset[i][1]], dataset[i][0].getpixel((0, 0))[0]) for i in range(len(dataset))]
 
 
 @pytest.mark.parametrize("kind", ["plain", "rotated", "transparent", "16 bits"])
@@ -37,7 +19,7 @@ def test_train_py_sees_what_predict_sees(tmp_path, cli, kind):
     assert (code, err, contents(source)) == (0, "", before)
     for file in source.glob("*/*"):
         (copy,) = (tmp_path / "data").glob(f"*/{file.parent.name}/{file.stem}-*")
-        assert np.array_equal(Image.open(copy).convert("RGB"), read_image(file, 3))
+        assert np.array_equal(Image.open(copy).convert("RGB"), read_image(file, 3, white_level=65535))
         assert copy.samefile(file) == (kind == "plain" or file.parent.name == "cream")  # which is opaque
     channels = 1 if kind in ("rotated", "16 bits") else 3
     assert f"--num-classes {len(list(source.iterdir()))} --in-chans {channels}" in out
@@ -131,6 +113,16 @@ def test_overwrite_spares_what_the_user_added(tmp_path, cli, added):
     assert (code, f"data/{added}" in err, contents(tmp_path)) == (1, True, before)
 
 
+def test_overwrite_spares_images_that_the_source_links_to(tmp_path, prepared, cli):
+    photos(tmp_path / "photos", "plain")
+    prepared()
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links/train").symlink_to(tmp_path / "data/train")
+    before = contents(tmp_path / "data")
+    assert "is a link into data" in cli("prepare", "links", "data", "--overwrite")[2]
+    assert contents(tmp_path / "data") == before
+
+
 def fill(tmp_path, folders):
     """Three pictures in each of these folders. Gives each picture's folder."""
     origins = {number: folders.split()[number // 3] for number in range(3 * len(folders.split()))}
@@ -144,19 +136,20 @@ def fill(tmp_path, folders):
     [
         ("training_set/cat training_set/dog test_set/cat test_set/dog", "", "cat dog", {"test": "test_set"}),
         ("train/cat train/dog dev/cat dev/dog", "", "cat dog", {"validation": "dev"}),
-        ("train/cat train/dog holdout/cat holdout/dog", "", "cat dog", {"validation": "holdout"}),
+        ("train/cat train/dog holdout/cat holdout/dog", "", "cat dog", {"test": "holdout"}),
         ("x/seg_train/a/cat x/seg_train/a/dog x/seg_test/b/cat x/pred/pred", "", "cat dog", {"test": "x/seg_test"}),
         ("TrainSet/cat TrainSet/dog test", "", "cat dog", {}),
         ("archive/pets/cat archive/pets/dog archive", "", "cat dog", {}),
-        ("val/cat val/dog test/cat test/dog", "", "cat dog", {}),
+        ("val/cat val/dog test/cat test/dog", "", "cat dog", {"test": "test"}),
         ("car train", "", "car train", {}),
         ("car train/steam", "", "car train", {}),
+        ("cat dog test", "--test test", "cat dog", {}),
         ("cat/train cat/test dog/train dog/test", "", "cat dog", {}),
-        ("cat/tabby cat/manx dog/pug dog/husky", "", "cat dog", {}),
+        ("cat/tabby cat/manx dog/pug dog/husky", "--class-level 1", "cat dog", {}),
         ("cat/tabby cat/manx dog/pug dog/husky", "--class-level 2", "husky manx pug tabby", {}),
         ("a/cat a/dog b/cat b/dog", "--class-level 1", "a b", {}),
         ("a/cat a/dog b/cat b/dog", "--class-level 2", "cat dog", {}),
-        ("a/cat a/dog b/cat b/dog", "--train b", "cat dog", {"validation": "a"}),
+        ("a/cat a/dog b/cat b/dog", "--train b", "cat dog", {"test": "a"}),
         ("train/pet/cat train/farm/cow val/pet/cat val/farm/cow", "--class-level 3", "cat cow", {"validation": "val"}),
         ("test train", "--class-level 1", "test train", {}),
     ],
@@ -182,6 +175,8 @@ def test_the_structure_decides_the_classes_and_splits(tmp_path, cli, folders, fl
         ("train/cat train/dog unlabelled", None, ["--class-level 1", "--class-level 2", "--train train"]),
         ("train test", "train.csv", ["--class-level 1", "--labels photos/train.csv"]),
         ("train public", "train_labels.csv", ["--labels photos/train_labels.csv"]),
+        ("cat/tabby cat/manx dog/pug", None, ["--class-level 1", "--class-level 2", "--group-level 2"]),
+        ("cat dog test", None, ["--class-level 1", "--test test"]),
         ("train test", None, ["--class-level 1", "--labels FILE"]),
         ("images", "labels.csv", ["--labels photos/labels.csv"]),
     ],

@@ -74,9 +74,25 @@ def test_a_workbook(prepare):
 @pytest.mark.parametrize("seed", range(8))
 def test_utf_8_is_never_taken_for_another_encoding(prepare, seed):
     draw = random.Random(seed)
-    names = draw.sample(["é", "Größe", "猫", "кот", "ñu", "£5", "🌿", "µm", "قط"], 2)
+    names = draw.sample(["é", "Größe", "猫", "кот", "ñu", "£5", "🌿", "µm", "قط", "狗", "≥5µm"], 2)
     labels = {name: names[i % 2] for i, name in enumerate(LABELS)}
     assert prepare(text([(name, label, f"{draw.getrandbits(128):x}") for name, label in labels.items()])) == labels
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding"),
+    [
+        *(
+            (names, encoding)
+            for names in (("猫", "狗"), ("≥5µm", "naïve"))
+            for encoding in ("utf-8", "utf-8-sig", "utf-16")
+        ),
+        *((names, "cp1252") for names in (("½", "€"), ("é", "a"), ("Größe", "µm"))),
+    ],
+)
+def test_a_short_table_keeps_its_letters(prepare, names, encoding):
+    labels = {name: names[i % 2] for i, name in enumerate(list(LABELS)[:4])}
+    assert prepare(text(labels.items(), encoding=encoding)) == labels
 
 
 def test_columns_that_are_not_evident_are_asked_for(prepare):
@@ -92,9 +108,9 @@ def test_columns_that_are_not_evident_are_asked_for(prepare):
 
 
 def test_labels_stay_inside_the_data_set_and_gaps_are_listed(prepare, tmp_path):
-    rows = [("007", "../up"), ("008", "../up"), ("009", "b"), ("010", "b"), ("011", "b"), ("011", "../up"), ("99", "b")]
+    rows = [("007", "../up"), ("008", "../up"), ("009", "b"), ("010", "b"), ("011", "b"), ("99", "b")]
     up = "\N{ONE DOT LEADER}.\N{DIVISION SLASH}up"
-    assert prepare(text(rows)) == {"007": up, "008": up, "009": "b", "010": "b"}
+    assert prepare(text(rows)) == {"007": up, "008": up, "009": "b", "010": "b", "011": "b"}
     skipped = (tmp_path / "data/skipped.txt").read_text()
-    for line in ("99: in the table, but", "train/012.png: the table has no label", "011.png: the same picture"):
+    for line in ("99: in the table, but", "train/012.png: the table has no label"):
         assert line in skipped

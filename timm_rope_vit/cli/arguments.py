@@ -1,6 +1,7 @@
 """Arguments and argument types that several subcommands share."""
 
 import argparse
+from pathlib import Path
 
 MODEL_HELP = "a registered name, or a timm or transformers folder or Hub id"
 MAX_SIZE_PIXELS = 4096 * 4096
@@ -25,6 +26,12 @@ def add_images(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--native", action="store_true", help="do not resize or crop; up to 4.2 megapixels")
     parser.add_argument("--batch-size", type=positive, default=32, help="default: %(default)s")
     add_device(parser)
+
+
+def model_files(model: str) -> list[Path]:
+    """The config and the weights, if the model is a folder."""
+    folder = Path(model.removeprefix("local-dir:"))
+    return [file for suffix in ("json", "safetensors", "bin") for file in folder.glob(f"*.{suffix}")]
 
 
 def positive(text: str) -> int:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from .arguments import MODEL_HELP, size
+from .arguments import MODEL_HELP, model_files, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,14 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from timm_rope_vit.data.images import read_image
     from timm_rope_vit.inference.overlay import draw_attention
-    from timm_rope_vit.inference.running import input_size, open_model
-    from timm_rope_vit.staging import new_file, staged
+    from timm_rope_vit.inference.running import open_model, read_for
+    from timm_rope_vit.staging import Inputs, new_file, staged
 
-    out = new_file(args.out, ".png", args.overwrite)
+    out = new_file(args.out, ".png", args.overwrite, Inputs([args.image, *model_files(args.model)]))
     model = open_model(args.model)
-    image = read_image(args.image, input_size(model)[0])
+    image = read_for(model, args.image)
     figure = draw_attention(model, image, args.blocks, args.pixel, args.size)
     with staged(out) as draft:
         figure.savefig(draft, dpi=100)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from .arguments import add_images
+from .arguments import add_images, model_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,17 +21,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit.data.finding import expand_folders
-    from timm_rope_vit.staging import new_file, staged
+    from timm_rope_vit.staging import Inputs, new_file, staged
 
     if args.picture and not args.dense:
         raise ValueError("--picture draws a feature map. Add --dense.")
-    out, files = new_file(args.out, ".npz", args.overwrite), expand_folders(args.images)
+    files = expand_folders(args.images)
+    inputs = Inputs([*files, *model_files(args.model)])
+    out = new_file(args.out, ".npz", args.overwrite, inputs)
     names = [f"{out.stem}-{index}.png" for index in range(len(files) * args.picture)]
-    pictures = [new_file(out.with_name(name), ".png", args.overwrite) for name in names]
-    with staged(out) as draft, draft.open("wb") as stream:
+    pictures = [new_file(out.with_name(name), ".png", args.overwrite, inputs) for name in names]
+    with staged(out, *pictures) as draft, draft.open("wb") as stream:
         results = _results(args, files)
-        count, summary = _write_maps(results, stream, pictures) if args.dense else _write_vectors(results, stream)
-    print(f"Wrote {out}: {count:,} {summary}.")
+        drafts = [draft.with_name(name) for name in names]
+        count, summary = _write_maps(results, stream, drafts) if args.dense else _write_vectors(results, stream)
+    drawn = f", and their pictures from {pictures[0]} on" if pictures else ""
+    print(f"Wrote {out}: {count:,} {summary}{drawn}.")
     return int(count < len(files))
 
 
@@ -42,6 +46,7 @@ def _results(args: argparse.Namespace, files: list[str]) -> Iterator[tuple[Any, 
     from timm_rope_vit import convert
     from timm_rope_vit.data.images import UnreadableImageError
     from timm_rope_vit.devices import usable_device
+    from timm_rope_vit.hub.pixels import adopt_white_level
     from timm_rope_vit.inference import dense, running
     from timm_rope_vit.inference.embed import embedder
     from timm_rope_vit.models.backbone import Backbone
@@ -53,6 +58,7 @@ def _results(args: argparse.Namespace, files: list[str]) -> Iterator[tuple[Any, 
     else:
         transform = running.native_transform(model) if args.native else running.eval_transform(model)
         forward = embedder(model)
+    adopt_white_level(model, files)
     samples, is_empty = zip(files, files, strict=True), True
     results = running.run_on_files(model.to(device), samples, transform, args.batch_size, forward)
     for outputs, file in tqdm(results, "Embedding", len(files), unit="image", disable=None):
@@ -82,8 +88,7 @@ def _write_maps(results: Iterator[tuple[Any, str]], stream: IO[bytes], pictures:
 
     import numpy as np
 
-    from timm_rope_vit.inference.dense import principal_picture
-    from timm_rope_vit.staging import staged
+    from timm_rope_vit.inference.dense import enlarged, principal_picture
 
     paths = []
     with ZipFile(stream, "w") as archive:
@@ -92,8 +97,7 @@ def _write_maps(results: Iterator[tuple[Any, str]], stream: IO[bytes], pictures:
             with archive.open(f"features_{index}.npy", "w", force_zip64=True) as entry:
                 np.save(entry, features.numpy())
             if pictures:
-                with staged(pictures[index]) as draft:
-                    principal_picture(features).save(draft)
+                enlarged(principal_picture(features)).save(pictures[index])
         with archive.open("paths.npy", "w") as entry:
             np.save(entry, np.array(paths))
-    return len(paths), "feature maps" + (f", and their pictures from {pictures[0]} on" if pictures else "")
+    return len(paths), "feature maps"

@@ -1,26 +1,20 @@
 """Turn photos in class folders, or with a table of labels, into a data set that timm's train.py reads rightly."""
 
 import argparse
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .arguments import MODEL_HELP, fraction, positive
 
 if TYPE_CHECKING:
-    from timm_rope_vit.data.prepare import Labeller, Prepared
+    from timm_rope_vit.data.prepare import Prepared
+    from timm_rope_vit.data.source.reading import Reading
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=Path, help="a folder of images, as it was downloaded")
     parser.add_argument("out", type=Path, help="the folder to write")
     parser.add_argument("--model", help=f"the weights to start from: {MODEL_HELP} (default: AugReg's ViT-S)")
-    classes = parser.add_mutually_exclusive_group()
-    classes.add_argument("--labels", type=Path, metavar="FILE", help="a CSV or Excel table of files and their classes")
-    classes.add_argument("--class-level", type=positive, metavar="N", help="the classes are N folders below the source")
-    for column in ("file", "label"):
-        parser.add_argument(f"--{column}-column", metavar="NAME", help="its heading or number, if it is not evident")
-    parser.add_argument("--train", metavar="FOLDER", help="the split to train on, if its name does not show that")
     parser.add_argument(
         "--validation",
         type=fraction,
@@ -28,17 +22,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the share to hold out of each class that has no validation images (default: %(default)s)",
     )
     parser.add_argument("--seed", type=int, default=0, help="decides the split (default: %(default)s)")
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier result")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace an earlier result; its images keep their splits"
+    )
+
+    flags = parser.add_argument_group(
+        "where the source does not speak for itself", "A COLUMN is a heading or a number. Level 1 lies in the source."
+    )
+    several: dict[str, Any] = {"action": "append", "default": []}
+    classes = flags.add_mutually_exclusive_group()
+    classes.add_argument(
+        "--labels", type=Path, metavar="FILE", **several, help="a CSV, Excel or JSONL table of classes; repeatable"
+    )
+    classes.add_argument("--class-level", type=positive, metavar="N", help="the folders at this level are the classes")
+    flags.add_argument("--file-column", metavar="COLUMN", help="names the images")
+    flags.add_argument("--label-column", metavar="COLUMN", help="holds the classes")
+    flags.add_argument("--split-column", metavar="COLUMN", help="marks the splits")
+    flags.add_argument("--ignore-column", metavar="COLUMN", **several, help="means nothing; repeatable")
+    flags.add_argument("--train", metavar="NAME", help="this folder, table or value is for training")
+    flags.add_argument("--test", metavar="NAME", **several, help="this one is for testing; repeatable")
+    flags.add_argument(
+        "--group-column",
+        metavar="COLUMN",
+        **several,
+        help="names a patient or scene, which stays in one split; repeatable",
+    )
+    flags.add_argument("--group-level", type=positive, metavar="N", help="the folders at this level do")
+    flags.add_argument("--no-groups", action="store_true", help="no other column or level does")
 
 
 def run(args: argparse.Namespace) -> int:
-    from timm_rope_vit.data.prepare import SKIPPED, prepare
+    from timm_rope_vit.data.prepare import prepare
+    from timm_rope_vit.data.prepared import SKIPPED
     from timm_rope_vit.runs.start import find_start, next_commands
 
-    labeller, start = _labeller(args), find_start(args.model)
+    start = find_start(args.model)
     options = {name: getattr(args, name) for name in ("validation", "seed", "overwrite")}
-    result = prepare(args.source, args.out, labeller, **options)
+    result = prepare(args.source, args.out, _reading(args), **options)
     print(f"Wrote {args.out}: {len(result.classes):,} classes; {result.converted:,} images were converted to PNG.")
+    print(*result.conclusions, sep="\n")
     _print_classes(result)
     if result.skipped:
         print(f"Skipped, as {args.out / SKIPPED} lists:")
@@ -48,16 +70,26 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _labeller(args: argparse.Namespace) -> "Labeller":
-    from timm_rope_vit.data.structure import label_by_folders
-    from timm_rope_vit.data.table import label_by_table
+def _reading(args: argparse.Namespace) -> "Reading":
+    from timm_rope_vit.data.source.reading import Reading
+    from timm_rope_vit.data.source.split_names import SplitNames
 
-    columns = {"file_column": args.file_column, "label_column": args.label_column}
-    if args.labels:
-        return partial(label_by_table, table=args.labels, train=args.train, **columns)
-    if any(columns.values()):
-        raise ValueError("--file-column and --label-column name the columns of a table. Add --labels FILE.")
-    return partial(label_by_folders, train=args.train, class_level=args.class_level)
+    def name(text: str) -> str:
+        """A folder or a table may be given by its path."""
+        return Path(text).name if Path(text).exists() or (args.source / text).exists() else text
+
+    return Reading(
+        tables=tuple(args.labels),
+        class_level=args.class_level,
+        group_level=args.group_level,
+        file_column=args.file_column,
+        label_column=args.label_column,
+        split_column=args.split_column,
+        group_columns=tuple(args.group_column),
+        ignored_columns=tuple(args.ignore_column),
+        no_groups=args.no_groups,
+        split_names=SplitNames(args.train and name(args.train), tuple(map(name, args.test))),
+    )
 
 
 def _print_classes(result: "Prepared") -> None:

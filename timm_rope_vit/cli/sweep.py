@@ -41,6 +41,8 @@ def run(args: argparse.Namespace) -> int:
     recover(unfinished)
     if not args.overwrite and any(file.exists() for file in files):
         raise FileExistsError(f"{args.out} already holds a sweep. Pass another --out, or --overwrite.")
+    if files[2].is_file() and not files[1].exists() and files[2].resolve().is_relative_to(args.data.resolve()):
+        raise FileExistsError(f"{files[2]} is an input of this command, and would be replaced. Choose another --out.")
     figure = report.new_figure(9, 4.5)
     args.out.mkdir(parents=True, exist_ok=True)
     models, sizes, coords, windows = (

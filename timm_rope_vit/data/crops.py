@@ -3,9 +3,8 @@
 import math
 import os
 import random
+import warnings
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +13,15 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from .finding import expand_folders
-from .images import UnreadableImageError, as_shown, read_image
+from .images import UnreadableImageError, as_shown, read_image, white_level_of
+from .threads import in_threads
 
 MIN_PHOTOS = 16  # or fewer, with the pixels of as many crops
 _HELD_OUT_SHARE = 0.125
 _MAX_HELD_OUT = 64
 _MAX_ZOOM = 2  # a crop is enlarged at most this much, unless its photo is smaller still
+_SCAN_PIXELS = 2_000_000  # decoding a larger image costs more than a training step spends on its crop
+_MAX_KEPT_PIXELS = 400_000_000  # 1.6 GB
 
 Photos = str | os.PathLike[str] | Image.Image | Iterable[Any]
 
@@ -30,6 +32,7 @@ class Region(NamedTuple):
     file: str
     start: float = 0.0
     end: float = 1.0
+    white_level: int | None = None
 
 
 def photo_files(images: Photos, scratch: Path) -> list[str]:
@@ -38,7 +41,7 @@ def photo_files(images: Photos, scratch: Path) -> list[str]:
     for index, image in enumerate([images] if isinstance(images, str | os.PathLike | Image.Image) else images):
         if isinstance(image, Image.Image):
             files.append(str(scratch / f"{index}.png"))
-            as_shown(image, 4 if image.has_transparency_data else 3).save(files[-1], compress_level=1, exif=b"")
+            as_shown(image, 4 if image.has_transparency_data else 3).save(files[-1], compress_level=1)
         elif isinstance(image, str | os.PathLike):
             files += expand_folders([os.fspath(image)])
         else:
@@ -49,21 +52,32 @@ def photo_files(images: Photos, scratch: Path) -> list[str]:
 def hold_out(files: Sequence[str], crops: int, size: Sequence[int], seed: int) -> tuple[list[Region], list[Region]]:
     """The regions to draw that many crops from, and those to hold out. Every one of them has been read."""
     files = random.Random(seed).sample(files, min(len(files), crops + _MAX_HELD_OUT))
-    try:
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as threads:
-            pixels = sum(threads.map(lambda file: math.prod(read_image(file, 3).size), files))
-    except UnreadableImageError as error:
-        raise ValueError(f"{error} Remove or replace it, and start again.") from error
-    if len(files) >= MIN_PHOTOS:
-        count = min(int(len(files) * _HELD_OUT_SHARE), _MAX_HELD_OUT)
-        return [Region(file) for file in files[count:]], [Region(file) for file in files[:count]]
+    pixels_of = _readable(files)
+    pixels, white_level = sum(pixels_of.values()), white_level_of(pixels_of)
+    regions = [Region(file, white_level=white_level) for file in files if file in pixels_of]
+    if len(regions) >= MIN_PHOTOS:
+        count = min(int(len(regions) * _HELD_OUT_SHARE), _MAX_HELD_OUT)
+        return regions[count:], regions[:count]
     if pixels < (needed := MIN_PHOTOS * math.prod(size)):
         raise ValueError(
             f"Distilling needs at least {MIN_PHOTOS} photos, or fewer with {needed:,} pixels together, but there are "
-            f"{len(files)} with {pixels:,}. A few hundred photos like those that the model will see work best."
+            f"{len(regions)} with {pixels:,}. A few hundred photos like those that the model will see work best."
         )
     edge = 1 - _HELD_OUT_SHARE
-    return [Region(file, end=edge) for file in files], [Region(file, start=edge) for file in files]
+    return [region._replace(end=edge) for region in regions], [region._replace(start=edge) for region in regions]
+
+
+def _readable(files: Sequence[str]) -> dict[str, int]:
+    """The number of pixels in each file that can be read. One warning counts the others."""
+    pixels, failures = {}, []
+    for file, job in in_threads(lambda file: math.prod(read_image(file).size), files, "Reading"):
+        try:
+            pixels[file] = job.result()
+        except UnreadableImageError as error:
+            failures.append(error)
+    if failures:
+        warnings.warn(f"Skipped {len(failures)} of the photos, such as {failures[0]}", stacklevel=2)
+    return pixels
 
 
 class Crops(Dataset[Tensor]):
@@ -73,11 +87,12 @@ class Crops(Dataset[Tensor]):
         self, regions: Sequence[Region], shape: Sequence[int], transform: Callable[[Image.Image], Tensor], seed: int
     ) -> None:
         self.regions, self.shape, self.transform, self.seed = regions, shape, transform, seed
+        self._scans: dict[str, Image.Image] = {}
 
     def __getitem__(self, index: int) -> Tensor:
-        channels, height, width = self.shape
+        _, height, width = self.shape
         region, draw = self.regions[index % len(self.regions)], random.Random(f"{self.seed} {index}")
-        image = _last_read(region.file, channels, Path(region.file).stat().st_mtime_ns)
+        image = self._read(region)
         left, top, right, bottom = 0.0, 0.0, float(image.width), float(image.height)
         if image.width >= image.height:
             left, right = region.start * right, region.end * right
@@ -90,8 +105,13 @@ class Crops(Dataset[Tensor]):
         crop = image.resize((width, height), Image.Resampling.BICUBIC, box)
         return self.transform(crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if draw.random() < 0.5 else crop)
 
-
-@lru_cache(maxsize=1)
-def _last_read(file: str, channels: int, modified: int) -> Image.Image:
-    """A single scan is decoded once, not for each crop."""
-    return read_image(file, channels)
+    def _read(self, region: Region) -> Image.Image:
+        """A scan is decoded once. The regions come in a cycle, so those that fit first may as well stay."""
+        if region.file in self._scans:
+            return self._scans[region.file]
+        image = read_image(region.file, self.shape[0], region.white_level)
+        room = _MAX_KEPT_PIXELS - sum(math.prod(scan.size) for scan in self._scans.values())
+        is_scan = len(self.regions) < MIN_PHOTOS or math.prod(image.size) > _SCAN_PIXELS
+        if is_scan and math.prod(image.size) <= room:
+            self._scans[region.file] = image
+        return image

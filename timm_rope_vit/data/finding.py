@@ -2,16 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
 from pathlib import Path
 
-from PIL import Image
-
-from .images import UnreadableImageError, opened
+from .images import UnreadableImageError, image_suffixes, opened
 
 HIDDEN = "hidden, or made by the system."
 _SYSTEM_NAMES = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
-_NOT_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")  # Pillow recognises these, but needs help to decode them
 
 Skip = Callable[[Path, str], None]  # is told of a path that is left out, and why
 
@@ -55,12 +51,6 @@ def list_images(folder: Path, ignore: Callable[[Path], bool] = lambda path: Fals
 
 def is_hidden(path: Path) -> bool:
     return path.name.startswith(".") or path.name.lower() in _SYSTEM_NAMES
-
-
-@cache
-def image_suffixes() -> set[str]:
-    formats = Image.registered_extensions()
-    return {suffix for suffix, name in formats.items() if name in Image.OPEN and name not in _NOT_PICTURES}
 
 
 def expand_folders(names: Iterable[str]) -> list[str]:

@@ -1,16 +1,34 @@
 """Read an image file as a viewer would show it."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO
 
-import numpy as np
-from PIL import ExifTags, Image, ImageOps
+import pi_heif
+from PIL import ExifTags, Image
+
+from .profiles import to_srgb
+from .samples import Samples, from_pillow, from_tiff, tiff_page
 
 MAX_PIXELS = 120_000_000  # about 0.5 GB once decoded
 MAX_ASPECT = 1000  # preprocessing enlarges the shorter side, and the longer one with it
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
+_NOT_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")  # Pillow recognises these, but needs help to decode them
+_TO_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+ImageFile = str | Path | IO[bytes]
+Stored = Image.Image | Samples
 
 
 class UnreadableImageError(ValueError):
@@ -21,63 +39,97 @@ class UnreadableImageError(ValueError):
         self.file, self.reason = file, reason
 
 
-def read_image(file: str | Path | IO[bytes], channels: int) -> Image.Image:
-    """An upright 8-bit image in grey, RGB or RGBA. Without an alpha channel, transparency becomes white."""
-    if channels not in (1, 3, 4):
+def read_image(file: ImageFile, channels: int = 3, white_level: int | None = None) -> Image.Image:
+    """An upright 8-bit image in sRGB, as every command sees it.
+
+    Args:
+        file: A path, or a binary stream.
+        channels: 1, 3 or 4. The fourth is a TIFF's fourth band or else alpha; with fewer, transparency becomes white.
+        white_level: The value that is white in an image of more than 8 bits, such as 4095. It should be one for a
+            whole data set. None takes the top of the smallest depth that holds this image.
+    """
+    if channels not in MODES:
         raise ValueError(f"An image file has 1, 3 or 4 channels, but the model takes {channels}. Call it from Python.")
     with opened(file) as stored:
-        return as_shown(stored, channels)
+        return as_shown(stored, channels, white_level)
+
+
+def white_level_of(files: Iterable[ImageFile]) -> int | None:
+    """One scale for all images of more than 8 bits, or None without any. Of the others, only the header is read."""
+    levels = []
+    for file in files:
+        with suppress(UnreadableImageError), opened(file) as stored:  # whoever reads it next reports that
+            if isinstance(stored, Samples) and (level := stored.white_level()):
+                levels.append(level)
+    return max(levels, default=None)
 
 
 @contextmanager
-def opened(file: str | Path | IO[bytes]) -> Iterator[Image.Image]:
+def opened(file: ImageFile) -> Iterator[Stored]:
     """The image as it is stored, if within the limits. A failure to decode it in the block is reported too."""
     try:
         # Given a path, Pillow maps the file into memory, and scrambles a grey TIFF that lies on its side.
         with Path(file).open("rb") if isinstance(file, str | Path) else file as stream:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit follows
-                image = Image.open(stream)
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if max(image.size) > MAX_ASPECT * min(image.size):
-                raise ValueError(f"one side is over {MAX_ASPECT:,} times the other; crop it")
-            yield image
+            yield _open(stream)
     except Image.DecompressionBombError as error:
         raise UnreadableImageError(file, f"more than {MAX_PIXELS:,} pixels. Scale it down first.") from error
     except Image.UnidentifiedImageError as error:
-        raise UnreadableImageError(file, "not an image in a format that Pillow reads.") from error
-    except (OSError, SyntaxError, ValueError) as error:  # Pillow reports some broken files as the last two
+        raise UnreadableImageError(file, "not an image in a format that we read.") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # a decoder raises whatever the damage happens to cause
         reason = getattr(error, "strerror", None) or error
         raise UnreadableImageError(file, f"not a usable image ({reason}).") from error
 
 
-def as_shown(stored: Image.Image, channels: int) -> Image.Image:
-    image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith(("I", "F")):  # deep grey, which `convert` would clip rather than scale
-        image = _to_8_bits(image, getattr(stored, "tag_v2", {}))
+def as_shown(stored: Stored, channels: int, white_level: int | None = None) -> Image.Image:
+    if isinstance(stored, Image.Image):
+        stored = from_pillow(stored) or stored  # an image from memory may be deep too
+    if isinstance(stored, Samples):
+        image = stored.to_image(white_level, keep_fourth_band=channels == 4)
+        orientation, profile = stored.orientation, stored.profile
+    else:
+        stored.load()  # this turns a TIFF upright, and removes its tag
+        image = stored
+        orientation, profile = stored.getexif().get(ExifTags.Base.Orientation, 1), stored.info.get("icc_profile")
+    if isinstance(profile, bytes):
+        image = to_srgb(image, profile)
+    if orientation in _TO_UPRIGHT:
+        image = image.transpose(_TO_UPRIGHT[orientation])
     if image.has_transparency_data and channels != 4:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert({1: "L", 3: "RGB", 4: "RGBA"}[channels])
+    shown = image.convert(MODES[channels])
+    shown.info = {}  # all of it has been applied, and must not be applied again to a saved copy
+    return shown
 
 
-def _to_8_bits(image: Image.Image, tiff_tags: dict[int, tuple[int, ...] | int]) -> Image.Image:
-    """Pillow leaves a TIFF's depth, sign and polarity to the caller. Other formats come as unsigned 16 bits."""
-    (bits,) = np.ravel(tiff_tags.get(ExifTags.Base.BitsPerSample, 16))[:1].tolist()
-    is_signed = tiff_tags.get(ExifTags.Base.SampleFormat) == (2,)
-    pixels = np.asarray(image)
-    if image.mode == "I" and not is_signed:
-        pixels = pixels.view(np.uint32)
-    darkest, brightest = pixels.min().item(), pixels.max().item()
-    white = 1 if image.mode == "F" else 2 ** (bits - is_signed) - 1
-    if image.mode == "I" and bits == 32 and brightest < 2**24:
-        # Over the full range this would be black. Libraries store 8-bit and 16-bit pictures so, without scaling.
-        white = 255 if brightest <= 255 else 65535
-    if not (darkest >= 0 and brightest <= white):
-        raise ValueError(f"values from {darkest:g} to {brightest:g} have no fixed scale; save it with 8 or 16 bits")
-    levels = np.rint(pixels.astype(np.float32) * np.float32(255 / white)).astype(np.uint8)
-    is_min_white = tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == 0
-    grey = Image.fromarray(255 - levels if is_min_white else levels)
-    if "transparency" in image.info:  # a PNG may name one level as transparent
-        grey.putalpha(Image.fromarray(pixels != image.info["transparency"]))
-    return grey
+@cache
+def image_suffixes() -> frozenset[str]:
+    _register_heic()
+    formats = Image.registered_extensions()
+    return frozenset(suffix for suffix, name in formats.items() if name in Image.OPEN and name not in _NOT_PICTURES)
+
+
+def _open(stream: IO[bytes]) -> Stored:
+    if (page := tiff_page(stream)) is not None:
+        _check_size(page.imagewidth, page.imagelength * page.imagedepth)
+        return from_tiff(page)
+    _register_heic()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit follows
+        image = Image.open(stream)
+    _check_size(*image.size)
+    return from_pillow(image, stream) or image
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if max(width, height) > MAX_ASPECT * min(width, height):
+        raise ValueError(f"one side is over {MAX_ASPECT:,} times the other; crop it")
+
+
+@cache
+def _register_heic() -> None:
+    """On first use, since importing this package should leave Pillow as it was."""
+    pi_heif.register_heif_opener()

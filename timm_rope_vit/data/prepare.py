@@ -1,42 +1,38 @@
 """Turn a download into a data set that timm's train.py reads as `predict` would."""
 
-import hashlib
-import itertools
-import os
-import re
 import shutil
-import sys
+import tempfile
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 from timm.utils import natural_key
-from tqdm import tqdm
 
 from ..staging import check_replaceable, staged
-from .finding import Skip, find_images
-from .images import UnreadableImageError, as_shown, opened
-from .labels import class_name
-from .splitting import SPLITS, Entry, divide
-from .structure import Labelled, label_by_folders
-
-CLASS_MAP, SKIPPED = "classes.txt", "skipped.txt"
-_OWN_IMAGE = re.compile(rf"({'|'.join(SPLITS)})/[^/]+/[^/]*-[0-9a-f]{{12}}\.(jpg|png)")
-_TIMM_SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "PNG": ".png"}  # train.py sees no other files
-_THREADS = min(os.cpu_count() or 1, 4)  # Pillow decodes outside the GIL; each thread holds one image
-
-Labeller = Callable[[Path, Sequence[Path], Skip], Iterable[Labelled]]
+from .copies import THUMBNAIL_SHAPE, find_copies
+from .entries import Entry, read_entry
+from .finding import Skip
+from .images import UnreadableImageError, read_image
+from .masks import without_masks
+from .prepared import CLASS_MAP, SKIPPED, earlier_splits, file_name, is_own, read_record, write_record
+from .source.labelling import Source, read_source
+from .source.reading import Reading
+from .splitting import divide
+from .threads import in_threads
 
 
 @dataclass
 class Prepared:
     classes: dict[str, Counter[str]] = field(default_factory=dict)  # in output order, with the images in each split
     channels: int = 1
+    white_level: int | None = None
     converted: int = 0
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
+    conclusions: list[str] = field(default_factory=list)
 
     @property
     def images(self) -> Counter[str]:
@@ -44,39 +40,37 @@ class Prepared:
 
 
 def prepare(
-    source: Path,
-    out: Path,
-    labeller: Labeller = label_by_folders,
-    *,
-    validation: float = 0.2,
-    seed: int = 0,
-    overwrite: bool = False,
+    source: Path, out: Path, reading: Reading, *, validation: float = 0.2, seed: int = 0, overwrite: bool = False
 ) -> Prepared:
     """Write OUT/SPLIT/CLASS/IMAGE, the class map and the list of what was skipped. `source` is only read."""
     _check_places(source, out, overwrite)
     result = Prepared()
-    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     with staged(out) as draft:
-        pool = draft / "converted"
-        pool.mkdir(parents=True)
+        draft.mkdir()
         with (draft / SKIPPED).open("w", encoding="utf-8", errors="backslashreplace") as log:
 
             def skip(path: Path, reason: str) -> None:
                 result.skipped[reason.partition(" (")[0].rstrip(".")] += 1
                 print(f"{path}: {reason}", file=log)
 
-            # The list is whole before an image is decoded, so a doubt about the labels costs no waiting.
-            entries = list(_read_all(list(labeller(source, list(find_images(source, skip)), skip)), pool, skip))
-            for split, entry in divide(entries, validation, seed, skip):
-                _place(entry, pool, draft / split / entry.label)
-                counts[entry.label][split] += 1
-                result.converted += entry.suffix is None
-                result.channels = max(result.channels, entry.channels)
-        shutil.rmtree(pool)
+            labelled = read_source(source, reading, skip)
+            _check_no_link_leads_into(out, labelled)
+            result.conclusions = labelled.conclusions
+            entries, copies = _read(labelled, draft, skip)
+            division = {"validation": validation, "seed": seed, "groups": labelled.grouped_by}
+            is_repeated = read_record(out).get("division", division) == division
+            if not is_repeated:
+                result.conclusions.append("Split: drawn anew, since the seed, the share or the groups have changed.")
+            earlier = earlier_splits(out) if is_repeated else lambda entry: None
+            placed = list(divide(entries, copies, validation, seed, earlier, skip))
 
-        result.classes = {name: counts[name] for name in sorted(sorted(counts), key=natural_key)}
+        _describe(placed, result)
         _check_classes(result, source)
+        _check_spellings(result, ignores_case=(draft / SKIPPED.upper()).exists())
+        for _, job in in_threads(partial(_place, draft, result), placed, "Writing"):
+            job.result()
         (draft / CLASS_MAP).write_text("".join(f"{name}\n" for name in result.classes), encoding="utf-8")
+        write_record(draft, division, result.white_level)
         _check_places(source, out, overwrite)  # a long run leaves time for files to arrive
     return result
 
@@ -86,78 +80,92 @@ def _check_places(source: Path, out: Path, overwrite: bool) -> None:
         raise FileNotFoundError(f"There is no folder {source}. Give one that holds a subfolder of images per class.")
     if out.resolve().is_relative_to(source.resolve()) or source.resolve().is_relative_to(out.resolve()):
         raise ValueError(f"One of {source} and {out} lies within the other. Choose a folder beside the source.")
+    check_replaceable(out, "a data set", partial(is_own, out), overwrite)
 
-    def is_own(name: str) -> bool:
-        return (out / SKIPPED).is_file() and (name in (CLASS_MAP, SKIPPED) or bool(_OWN_IMAGE.fullmatch(name)))
 
-    check_replaceable(out, "a data set", is_own, overwrite)
+def _check_no_link_leads_into(out: Path, source: Source) -> None:
+    replaced = out.resolve()
+    for image in source.images if out.exists() else ():
+        if image.file.resolve().is_relative_to(replaced):
+            raise ValueError(f"{image.file} is a link into {out}, which would be replaced. Choose a new folder.")
+
+
+def _read(source: Source, scratch: Path, skip: Skip) -> tuple[list[Entry], np.ndarray]:
+    """Decode the images. Returns their entries, and the (pairs, 2) indices of those that show one picture."""
+    entries = []
+    with tempfile.TemporaryFile(dir=scratch) as thumbnails:  # 3 KB each, of which few are read again
+        for image, job in in_threads(read_entry, source.images, "Reading"):
+            try:
+                entry, thumbnail = job.result()
+            except UnreadableImageError as error:
+                if image.label is not None:  # the others have been listed
+                    skip(image.file, error.reason)
+            else:
+                entries.append(entry)
+                thumbnails.write(thumbnail)
+        if not entries:
+            return [], np.empty((0, 2), int)
+        thumbnails.flush()
+        mapped = np.memmap(thumbnails, np.uint8, "r", shape=(len(entries), *THUMBNAIL_SHAPE))
+        copies = find_copies([entry.fingerprint for entry in entries], mapped)
+    return without_masks(entries, source.classes_are_certain, skip), copies
+
+
+def _describe(placed: Sequence[tuple[str, Entry]], result: Prepared) -> None:
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for split, entry in placed:
+        counts[str(entry.label)][split] += 1
+        result.channels = max(result.channels, entry.channels)
+        result.converted += entry.suffix is None
+    result.classes = {name: counts[name] for name in sorted(sorted(counts), key=natural_key)}
+    result.white_level = max((entry.white_level for _, entry in placed if entry.white_level), default=None)
+    if result.white_level:
+        result.conclusions.append(f"Pixels: {result.white_level:,} is white in every image of more than 8 bits.")
+    if result.channels == 4:
+        result.conclusions.append("Pixels: the fourth band is kept, as a fourth channel.")
 
 
 def _check_classes(result: Prepared, source: Path) -> None:
+    reasons = "".join(f" Skipped {count}: {reason}." for reason, count in result.skipped.most_common(3))
     if len(result.classes) < 2:
-        reasons = "".join(f" Skipped {count}: {reason}." for reason, count in result.skipped.most_common(3))
         raise ValueError(
             f"Training needs two classes of two different images each, but {source} has {len(result.classes)}. "
             f"Give the folder that holds one subfolder per class, or --labels with a table.{reasons}"
         )
+    if not result.images["validation"]:
+        raise ValueError(
+            f"No image of {source} can be held out for validation, since those of each class are copies or in one "
+            f"group. Add images of other patients or scenes, or pass --no-groups if they are unrelated.{reasons}"
+        )
+    if lacking := [name for name, counts in result.classes.items() if not counts["validation"]]:
+        warnings.warn(
+            f"{len(lacking)} of the classes, such as {lacking[0]!r}, have too few unrelated images to hold any out. "
+            "Add some, or the validation score says nothing of them.",
+            stacklevel=2,
+        )
+
+
+def _check_spellings(result: Prepared, ignores_case: bool) -> None:
+    """Cat and cat are a slip. The letters A and a may be two classes, where the file system can tell them apart."""
     spellings: dict[str, str] = {}
     for name in result.classes:
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
-            warnings.warn(f"{other!r} and {name!r} are two classes. If they are one, spell them alike.", stacklevel=2)
-            break
+        other = spellings.setdefault(name.casefold(), name)
+        if other != name and (len(name) > 1 or ignores_case):
+            raise ValueError(
+                f"{other!r} and {name!r} would be two classes. If they are one, spell them alike; "
+                "if not, let their names differ by more than case."
+            )
 
 
-def _read_all(labelled: list[Labelled], pool: Path, skip: Skip) -> Iterator[Entry]:
-    """Decode the images. Each leaves `labelled` as its entry is made, so the two lists are never both whole."""
-    labelled.reverse()
-    waiting = iter(tqdm((labelled.pop() for _ in range(len(labelled))), "Reading", len(labelled), disable=None))
-    # Opening an image sets a warning filter for a moment, which threads could leave set.
-    with warnings.catch_warnings(), ThreadPoolExecutor(_THREADS) as threads:
-        while chunk := list(itertools.islice(waiting, 16 * _THREADS)):
-            jobs = [threads.submit(_read, image, pool) for image in chunk]
-            for job, image in zip(jobs, chunk, strict=True):
-                try:
-                    yield job.result()
-                except UnreadableImageError as error:
-                    skip(image.file, error.reason)
-
-
-def _read(image: Labelled, pool: Path) -> Entry:
-    """Decode the file. Unless train.py's plain `convert` shows the same picture, save that in `pool`."""
-    with opened(image.file) as stored:
-        shown = as_shown(stored, 3)
-        suffix = _TIMM_SUFFIXES.get(stored.format or "")
-        pixels = shown.tobytes()
-        has_palette_alpha = stored.mode == "P" and stored.has_transparency_data  # train.py would warn at each read
-        plain = stored.convert("RGB") if suffix and not has_palette_alpha else None
-    is_ready = plain is not None and plain.size == shown.size and plain.tobytes() == pixels
-    grey = shown.convert("L")
-    is_grey = grey.convert("RGB").tobytes() == pixels
-    digest = hashlib.sha256(repr(shown.size).encode())
-    digest.update(pixels)
-    label = sys.intern(class_name(image.label))
-    entry = Entry(
-        str(image.file), image.split, label, digest.digest(), suffix if is_ready else None, 1 if is_grey else 3
-    )
-    if not is_ready:
-        converted = grey if is_grey else shown
-        converted.info = {}  # its EXIF and transparency have been applied
-        converted.save(_converted(entry, pool), compress_level=1)
-    return entry
-
-
-def _converted(entry: Entry, pool: Path) -> Path:
-    return pool / f"{hashlib.sha256(repr(entry).encode()).hexdigest()}.png"
-
-
-def _place(entry: Entry, pool: Path, folder: Path) -> None:
+def _place(root: Path, result: Prepared, placed: tuple[str, Entry]) -> None:
+    """Link a file that train.py reads as `predict` does, and save any other as a PNG file."""
+    split, entry = placed
+    folder = root / split / str(entry.label)
     folder.mkdir(parents=True, exist_ok=True)
-    file = Path(entry.file)
-    stem = file.stem.encode(errors="replace").decode()[:50]
-    # The digest keeps apart files of one name from different subfolders or formats.
-    target = folder / f"{stem}-{entry.digest.hex()[:12]}{entry.suffix or '.png'}"
+    file, target = Path(entry.file), folder / file_name(entry, entry.suffix or ".png")
     if entry.suffix is None:
-        _converted(entry, pool).rename(target)
+        channels = 4 if result.channels == 4 else entry.channels
+        read_image(file, channels, result.white_level).save(target, compress_level=1)
         return
     try:
         target.hardlink_to(file.resolve())

@@ -3,25 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..data.images import MODES
 from ..models.features import backbone_of
 from .naflex import max_seq_len_of
+from .pixels import recorded_white_level
+from .reading_code import IMPORTS, reading_code
 
 _OPEN_ONNX = """\
-import json
-
-import numpy as np
-import onnxruntime
-from PIL import Image, ImageOps
-
 session = onnxruntime.InferenceSession("model.onnx")
-config = json.loads(session.get_modelmeta().custom_metadata_map["config"])
-"""
-_READ_PHOTO = """\
-image = ImageOps.exif_transpose(Image.open("photo.jpg"))
-if image.mode.startswith("I;16"):
-    image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))"""
-_ON_WHITE = 'image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))'
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+config = json.loads(session.get_modelmeta().custom_metadata_map["config"])"""
+_PREDICT = """\
+def predict(file):
+    return model(transform({image})[None])"""
 _RUN_ONNX = """\
 pixels = (np.atleast_3d(image) / 255 - config["mean"]) / config["std"]
 (outputs,) = session.run(None, {"images": pixels.transpose(2, 0, 1)[None].astype(np.float32)})"""
@@ -44,27 +37,33 @@ def plugin_usage(model: Any, folder: str) -> Usage:
         "This model needs the timm-rope-vit plugin: run `pip install ./timm-rope-vit` on a clone of its repository. "
         'If timm reports "Unknown model", the line `import timm_rope_vit` is missing.'
     )
-    return Usage("timm", needs, _timm_code(model, folder, "import timm_rope_vit  # registers the architecture\n"))
+    code = _timm_code(model, folder, "import timm_rope_vit  # registers the architecture\n")
+    if _takes_image_files(model):
+        channels, white_level = input_shape(model)[0], recorded_white_level(model.pretrained_cfg)
+        scale = f", white_level={white_level}" if white_level else ""
+        code += "\n\n\n" + _PREDICT.format(image=f"timm_rope_vit.read_image(file, channels={channels}{scale})")
+    return Usage("timm", needs, code)
 
 
 def timm_usage(model: Any, folder: str, sizes: str) -> Usage:
     needs = "This model needs only timm 1.0.32 or later. transformers' `pipeline` loads it too."
-    return Usage("timm", needs, _timm_code(model, folder, ""), sizes)
+    if not _takes_image_files(model):
+        return Usage("timm", needs, _timm_code(model, folder, ""), sizes)
+    reading = reading_code(input_shape(model)[0], recorded_white_level(model.pretrained_cfg))
+    parts = [IMPORTS + _timm_code(model, folder, ""), reading.rstrip(), _PREDICT.format(image="read_image(file)")]
+    return Usage("timm", needs, "\n\n\n".join(parts), sizes)
 
 
 def onnx_usage(config: dict[str, Any], sizes: str) -> Usage:
     """`config` is the one in the model's metadata."""
     channels, height, width = config["input_size"]
-    if channels in _MODES:
-        lines = [
-            _OPEN_ONNX,
-            _READ_PHOTO,
-            *[_ON_WHITE] * (channels != 4),
-            f'image = image.convert("{_MODES[channels]}")',
-        ]
-        lines += [*_resizing(config), _RUN_ONNX]
+    lines = [f"import json\n{IMPORTS}import onnxruntime\n\n{_OPEN_ONNX}"]
+    if channels in MODES:
+        lines += ["\n", reading_code(channels, config.get("white_level")), '\nimage = read_image("photo.jpg")']
+        lines += _resizing(config)
     else:
-        lines = [_OPEN_ONNX, f"image = np.zeros({(height, width, channels)})  # your bands, from 0 to 255", _RUN_ONNX]
+        lines.append(f"image = np.zeros({(height, width, channels)})  # your bands, from 0 to 255")
+    lines.append(_RUN_ONNX)
     lines.append(_PRINTS.get(config.get("task", ""), "print(outputs[0])"))
     return Usage("onnx", "This model needs only `pip install onnxruntime numpy pillow`.", "\n".join(lines), sizes)
 
@@ -73,6 +72,11 @@ def input_shape(model: Any) -> tuple[int, ...]:
     """One input at the trained size. timm's config has no room for a third axis, so that comes from the model."""
     channels, height, width = model.pretrained_cfg["input_size"]
     return channels, *backbone_of(model).patch_embed.img_size[:-2], height, width
+
+
+def _takes_image_files(model: Any) -> bool:
+    channels, *sides = input_shape(model)
+    return channels in MODES and len(sides) == 2
 
 
 def _timm_code(model: Any, folder: str, imports: str) -> str:
@@ -110,7 +114,8 @@ def _resizing(config: dict[str, Any]) -> list[str]:
         fit = "max" if config["crop_mode"] == "border" else "min"
         size = [f"step = {fit}(image.width / {wide}, image.height / {tall})"]
         size += ["size = [round(side / step) for side in image.size]"]
-    fill = tuple(round(255 * mean) for mean in config["mean"])
+    has_border = config["crop_mode"] == "border"  # torchvision's crop pads the others, and with black
+    fill = tuple(round(255 * mean) if has_border else 0 for mean in config["mean"])
     return [
         *size,
         resize,

@@ -1,5 +1,6 @@
 """The feature map of a whole image at its own size, and a picture of it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from .running import Transform, normalising
 
 MAX_GLOBAL_PIXELS = 4096 * 4096  # half an hour for a ViT-S on two cores, and four times that at twice the pixels
+_PICTURE_SIDE = 1024  # the least length of a picture's longer side
 _SAMPLE = 2**14  # patches that decide the components and the colours' range
 
 
@@ -50,3 +52,9 @@ def principal_picture(features: Tensor) -> Image.Image:
     low, high = scores[chosen].quantile(torch.tensor([0.01, 0.99]), dim=0)  # a few tokens lie far outside
     colours = ((scores - low) / (high - low).clamp(min=1e-12)).clamp(0, 1)
     return Image.fromarray((255 * colours).round().byte().view(*features.shape[:2], 3).numpy())
+
+
+def enlarged(picture: Image.Image) -> Image.Image:
+    """Each patch as a square of pixels, so that a person can look at it."""
+    zoom = math.ceil(_PICTURE_SIDE / max(picture.size))
+    return picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST)

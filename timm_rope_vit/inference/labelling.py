@@ -8,7 +8,8 @@ from timm.utils import natural_key
 
 from ..data.finding import list_images
 from ..data.matching import match_classes
-from ..data.structure import Tree
+from ..data.source.split_names import SplitNames
+from ..data.source.structure import Tree
 from ..hub.tasks import class_names, task_of
 
 Folders = dict[tuple[str, ...], list[Path]]  # the folders from DATA down -> the images there
@@ -19,7 +20,7 @@ def files_by_folder(data: Path) -> Folders:
     """The images of one split."""
     images = list_images(data, ignore=_is_result)
     tree = Tree(data, images)
-    if splits := {split: folder for folder, split in tree.splits().items()}:
+    if splits := {split: folder for folder, split in tree.splits(SplitNames()).items()}:
         example = data.joinpath(*splits.get("validation", splits.get("test", ())))
         raise ValueError(f"{data} holds several splits. Give the one to evaluate on, such as {example}.")
     files: Folders = {}

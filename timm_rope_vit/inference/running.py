@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from PIL import Image
@@ -13,8 +13,9 @@ from timm.data import create_transform, resolve_input_data_config
 from torch import Tensor, nn
 
 from ..conversion.sources import load_model
-from ..data.images import MAX_PIXELS, UnreadableImageError, read_image
+from ..data.images import MAX_PIXELS, ImageFile, UnreadableImageError, read_image
 from ..hub.naflex import max_seq_len_of
+from ..hub.pixels import recorded_white_level
 from ..models.backbone import Backbone
 from ..models.features import Features
 from ..staging import recover
@@ -24,7 +25,6 @@ MAX_BATCH_PIXELS = 4096 * 4096
 _NEAR = (2 / 3, 2)  # within these multiples of the trained side, real classifiers keep most of their accuracy
 
 Target = TypeVar("Target")
-ImageFile = str | Path | IO[bytes]
 Transform = Callable[[Image.Image], Tensor]
 
 
@@ -99,8 +99,13 @@ def normalising(model: nn.Module, image: Image.Image) -> Tensor:
     return eval_transform(model, (image.height, image.width), crop_pct=1.0, crop_mode="squash")(image)
 
 
+def read_for(model: Any, file: ImageFile) -> Image.Image:
+    """The image in the model's channels, and on its scale."""
+    return read_image(file, input_size(model)[0], recorded_white_level(model.pretrained_cfg))
+
+
 def preprocess(model: nn.Module, file: ImageFile, transform: Transform) -> Tensor:
-    image = read_image(file, input_size(model)[0])
+    image = read_for(model, file)
     try:
         return transform(image)
     except ValueError as error:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from ..devices import usable_device
 from ..hub.folder import model_arguments
+from ..hub.pixels import adopt_white_level
 from ..layers.coordinates import CoordinateEncoding
 from ..models.backbone import Backbone
 from ..models.swin import SwinTransformer
@@ -49,6 +50,7 @@ def sweep(
     for source in sources:
         for rule, model in _under_rules(source, coords):
             samples = label_files(files, model, limit)
+            adopt_white_level(model, (file for file, _ in samples))
             runs += [(source, rule, window, model, samples) for window in _window_rules(model, windows)]
 
     with tqdm(total=sum(len(run[-1]) for run in runs) * len(sizes), unit="image", disable=None) as progress:

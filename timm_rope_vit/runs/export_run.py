@@ -7,6 +7,7 @@ from torch import nn
 from ..conversion.export import saver
 from ..data.labels import names_in_order, read_labels
 from ..devices import usable_device
+from ..formats.notes import write_note
 from ..hub.card import Provenance
 from ..hub.folder import check_destination, write_folder
 from ..hub.usage import Usage
@@ -40,6 +41,7 @@ def export_run(
         return read_labels(labels, outputs) if labels else names_in_order(run_data.classes())
 
     model, provenance = trained_model(checkpoint, names, task, license)
+    write_note(model.pretrained_cfg, "white_level", run_data.white_level)  # type: ignore[arg-type]
 
     def review(saved: nn.Module) -> Provenance:
         nonlocal provenance

@@ -12,6 +12,7 @@ from timm.data.readers.class_map import load_class_map
 from tqdm import tqdm
 
 from ..data.finding import find_images, is_hidden
+from ..data.prepared import read_record
 from .checkpoints import Checkpoint
 
 _REMEDY = "Pass --data with the data set's folder, or --labels with a text file of one name per line."
@@ -79,6 +80,11 @@ class RunData:
         if name and not (name.startswith((".", "/")) or self._checkpoint.locate(name)):
             return name
         return Path(name or self._root or self._args.data_dir or "data").resolve().name
+
+    @property
+    def white_level(self) -> int | None:
+        """The scale on which `prepare` brought the images to 8 bits."""
+        return read_record(self._root).get("white_level") if self._root else None
 
     def train(self) -> Split:
         return self._open(self._args.train_split)

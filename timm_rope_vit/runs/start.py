@@ -1,7 +1,7 @@
 """The commands that lead from a prepared data set to an exported model."""
 
 import itertools
-import shlex
+import statistics
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -10,10 +10,12 @@ from typing import Any
 import timm
 import torch
 
+from .. import shell
 from ..conversion.describe import describe
 from ..conversion.from_transformers import family_of
 from ..conversion.sources import repository_of, timm_name
-from ..data.prepare import CLASS_MAP, Prepared
+from ..data.prepare import Prepared
+from ..data.prepared import CLASS_MAP
 from ..downloads import explained_downloads
 from ..models.backbone import Backbone
 
@@ -28,7 +30,10 @@ class Start:
     source: str | None = None  # None is the config's own
     backbone: str = "vit"
     needs_conversion: bool = False
-    input_size: tuple[int, ...] | None = (3, 224, 224)  # None where only the conversion shows it
+    channels: int = 3
+    size: tuple[int, ...] = (224, 224)  # this and the next two matter only without a conversion
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
 
 
 def find_start(source: str | None) -> Start:
@@ -37,7 +42,9 @@ def find_start(source: str | None) -> Start:
         return Start()
     repository = repository_of(source)
     if repository and "architecture" not in (config := repository.config()):
-        return Start(source, family_of(config).backbone or "vit", needs_conversion=True, input_size=None)
+        return Start(
+            source, family_of(config).backbone or "vit", needs_conversion=True, channels=config.get("num_channels", 3)
+        )
     with explained_downloads(), torch.device("meta"):
         model: Any = timm.create_model(timm_name(source))
     cfg, description = model.pretrained_cfg, describe(model)
@@ -45,7 +52,9 @@ def find_start(source: str | None) -> Start:
         raise ValueError(f"{source} has no pretrained weights. `timm-rope-vit list` shows the names that have some.")
     if len(model.patch_embed.patch_size) == 3:
         raise ValueError(f"{source} takes clips or volumes, but train.py reads images. Choose an image model.")
-    return Start(source, description.backbone, not isinstance(model, Backbone), tuple(description.cfg["input_size"]))
+    channels, *size = description.cfg["input_size"]
+    normalisation = tuple(cfg["mean"]), tuple(cfg["std"])
+    return Start(source, description.backbone, not isinstance(model, Backbone), channels, tuple(size), *normalisation)
 
 
 def next_commands(start: Start, data: Prepared, folder: Path) -> list[str]:
@@ -56,15 +65,16 @@ def next_commands(start: Start, data: Prepared, folder: Path) -> list[str]:
     commands = []
     flags: list[object] = ["-c", files("timm_rope_vit.configs") / f"finetune_{start.backbone}.yaml"]
     if start.source and start.needs_conversion:
-        commands.append(f"timm-rope-vit convert {shlex.join([start.source, f'{name}-base'])}")
+        channels = [] if data.channels == start.channels else ["--in-chans", data.channels]
+        commands.append(shell.join(["timm-rope-vit", "convert", start.source, f"{name}-base", *channels]))
         flags += ["--model", f"local-dir:{name}-base"]
     elif start.source:
         flags += ["--model", timm_name(start.source)]
     flags += [*_data_flags(start, data, folder), "--experiment", name]
     if not torch.cuda.is_available():
         flags += ["--device", "cpu"]
-    commands.append(f'timm-rope-vit run "$TIMM/train.py" {shlex.join(map(str, flags))}')
-    return [*commands, f"timm-rope-vit export {shlex.join([str(_RUNS / name), f'{name}-model'])}"]
+    commands.append(f"timm-rope-vit run {shell.path_under('TIMM', 'train.py')} {shell.join(flags)}")
+    return [*commands, shell.join(["timm-rope-vit", "export", _RUNS / name, f"{name}-model"])]
 
 
 def _is_unused(name: str) -> bool:
@@ -74,11 +84,18 @@ def _is_unused(name: str) -> bool:
 def _data_flags(start: Start, data: Prepared, folder: Path) -> list[object]:
     folder = folder.absolute() if str(folder).startswith("-") else folder
     flags: list[object] = ["--data-dir", folder, "--class-map", folder / CLASS_MAP, "--num-classes", len(data.classes)]
-    if start.input_size is not None and data.channels != start.input_size[0]:
-        # Without a size, train.py takes the channels of its images from the pretrained model.
-        flags += ["--in-chans", data.channels, "--input-size", data.channels, *start.input_size[1:]]
-    elif start.input_size is not None:
-        flags += ["--in-chans", data.channels]
+    flags += _channel_flags(start, data.channels)
     if data.images["train"] < 4 * _BATCH_SIZE:  # train.py drops an incomplete batch, even the only one
         flags += ["--batch-size", max(data.images["train"] // 4, 1)]
+    return flags
+
+
+def _channel_flags(start: Start, channels: int) -> list[object]:
+    flags: list[object] = ["--in-chans", channels]
+    if channels != start.channels and not start.needs_conversion:
+        # train.py would take the images' channels, and its augmentation's fill colour, from the pretrained model.
+        flags += ["--input-size", channels, *start.size]
+        flags += ["--mean", f"{statistics.fmean(start.mean):.4g}", "--std", f"{statistics.fmean(start.std):.4g}"]
+    if channels == 4:  # timm would read these as grey, and its colour augmentations take only RGB
+        flags += ["--input-img-mode", "RGBA", "--aa=", "--color-jitter", 0]
     return flags

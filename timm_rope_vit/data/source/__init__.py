@@ -1,0 +1,1 @@
+"""Read from a download's folders and tables what class, split and groups each image has."""

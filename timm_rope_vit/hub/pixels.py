@@ -1,0 +1,20 @@
+"""The scale on which a model's images of more than 8 bits are read."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from ..data.images import ImageFile, white_level_of
+from ..formats.notes import Cfg, read_note, write_note
+
+
+def recorded_white_level(cfg: Cfg) -> int | None:
+    note = read_note(cfg, "white_level")
+    return None if note is None else int(note)
+
+
+def adopt_white_level(model: nn.Module, files: Iterable[ImageFile]) -> None:
+    """Give a model that records no scale the one of these files, so that they keep their contrast and their order."""
+    cfg: Cfg = model.pretrained_cfg  # type: ignore[assignment]
+    if recorded_white_level(cfg) is None:
+        write_note(cfg, "white_level", white_level_of(files))
