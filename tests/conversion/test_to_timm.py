@@ -123,6 +123,19 @@ def test_a_model_that_drops_partial_patches_says_that_its_copy_takes_whole_ones(
     assert "any multiple of 4 x 4 px" in card and "any size" not in card
 
 
+@pytest.mark.parametrize("img_size", [16, 22])
+@pytest.mark.parametrize("pads", [True, False])
+def test_an_input_size_with_partial_patches_is_copied_or_refused_by_name(pads, img_size, tmp_path):
+    """As DINOv2's is at 384 px."""
+    options, data = {"abs_pos": True, "img_size": img_size, "dynamic_img_pad": pads}, {"input_size": (3, 22, 22)}
+    model, x = small(AXIAL, **options), torch.randn(1, 3, 22, 22)
+    assert_close(exported(model, tmp_path / "m", data_config=data)(x), model(x), rtol=0, atol=1e-4)
+    assert timm_rope_vit.convert(tmp_path / "m").pretrained_cfg["input_size"] == (3, 22, 22)
+    if pads:
+        with pytest.raises(ValueError, match="whole patches of 4 x 4 px, and 22 x 22 is not"):
+            exported(small(AXIAL, pos_embed_antialias=False, **options), tmp_path / "one", data_config=data)
+
+
 def test_naflex_is_kept_or_refused(tmp_path):
     exported(small(AXIAL), tmp_path / "any", data_config={"max_seq_len": 16})
     assert "naflex=True" in (tmp_path / "any/README.md").read_text()

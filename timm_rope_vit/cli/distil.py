@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     checkpoint = out.with_name(f"{out.name}.unfinished.safetensors")
     options = {name: getattr(args, name) for name in (*_SETTINGS, *convert.OPTIONS)}
     model: Any = distil(args.source, args.photos, checkpoint=checkpoint, **options)
-    convert.write(model, save_own, args, "Distilled", "Its outputs approximate the source's.")
+    convert.write(model, save_own, args, "Distilled", "Its outputs are not exactly the source's.")
     print(read_note(model.pretrained_cfg, "distilled"))
     checkpoint.unlink(missing_ok=True)
     return 0

@@ -38,12 +38,13 @@ def drop_rates(model: Any) -> dict[str, float]:
 
 def carried_cfg(model: Any) -> dict[str, Any]:
     source = getattr(model, "pretrained_cfg", {})
-    cfg = {key: source[key] for key in _CARRIED if key in source} | {"license": license_of(model)}
+    cfg: dict[str, Any] = {key: source[key] for key in _CARRIED if key in source} | {"license": license_of(model)}
     if source.get("num_classes") != model.num_classes:
         cfg = without_head(cfg)
     stem = model.patch_embed
-    # timm's config keeps the size of the published weights when a model is built for another.
-    size = tuple(cfg["input_size"][1:]) if isinstance(model, Backbone) else tuple(stem.img_size)
+    # timm's config keeps the size of the published weights when a model of a fixed size is built for another.
+    is_flexible = getattr(model, "dynamic_img_size", False) and source.get("fixed_input_size") is False
+    size = tuple(cfg["input_size"][1:]) if isinstance(model, Backbone) or is_flexible else tuple(stem.img_size)
     if size != tuple(cfg.get("input_size", ())[1:]):
         cfg.pop("test_input_size", None)
     return cfg | {"input_size": (stem.proj.in_channels, *size)}

@@ -15,6 +15,7 @@ import torch
 from timm.models import Beit, Eva, SwinTransformer, SwinTransformerV2, VisionTransformer, VisionTransformerRelPos
 
 from ..formats.format import Args, State
+from ..formats.tensors import divides
 from ..hub.folder import SIGNATURE, Saved, model_arguments, probe, save_with_timm
 from ..hub.naflex import max_seq_len_of
 from ..hub.usage import timm_usage
@@ -70,23 +71,29 @@ def save_for_timm(model: Any, folder: Path, rates: dict[str, float]) -> Saved:
     """Where timm's rule for other sizes is not the model's, the copy takes the trained size only."""
     if isinstance(model, Features) or model.patch_embed.num_axes == 3:
         raise _refusal("features_only" if isinstance(model, Features) else "a third axis", has_onnx=False)
-    any_size = _timm_resizes_alike(model)
+    size, stem = model.pretrained_cfg["input_size"], model.patch_embed
+    has_partial_patches = not divides(stem.patch_size, size[1:])
+    any_size = _timm_resizes_alike(model) and (stem.pad or not has_partial_patches)
+    patch = " x ".join(map(str, stem.patch_size))
+    if has_partial_patches and stem.pad and not any_size:
+        raise ValueError(
+            f"Stock timm holds this model at one size only, which must be whole patches of {patch} px, and "
+            f"{size[1]} x {size[2]} is not. Give it such an input size, or use the default format, or onnx."
+        )
     if (max_seq_len := max_seq_len_of(model)) and not any_size:  # NaFlex needs every size
         raise _refusal(f"max_seq_len={max_seq_len}")
     stock, arguments, details = _stock_copy(model if any_size else _stored_at_its_input_size(model), any_size, rates)
     loaded = save_with_timm(stock, folder, arguments, **SIGNATURE)
 
-    size = model.pretrained_cfg["input_size"]
     checked = [size, other_size(model)] if any_size else [size]
     if any(excess_error(probe(model, shape), probe(loaded, shape)) for shape in checked):
         raise _refusal(" or ".join(details) or "its hooks or patches")
     sides = " and ".join(f"{height} x {width}" for _, height, width in checked)
     if not any_size:
         sizes = f"It equals the source at {sides} px. Resize images to that: it takes no other size."
-    elif model.patch_embed.pad:
+    elif stem.pad:
         sizes = f"It equals the source at any size, as checked at {sides} px."
     else:  # we drop the last, partial patches, and timm refuses them
-        patch = " x ".join(map(str, model.patch_embed.patch_size))
         sizes = (
             f"It equals the source at any multiple of {patch} px, as checked at {sides} px, and takes no other size."
         )
@@ -163,6 +170,8 @@ def _timm_arguments(model: Any, any_size: bool) -> Args:
     """The model's arguments under every name that one of timm's classes has for them."""
     args, stem = model_arguments(model), model.patch_embed
     args |= {"img_size": stem.img_size, "patch_size": stem.patch_size, "init_values": args.get("init_values") or None}
+    if any_size:  # timm counts only whole patches when it sizes its embedding
+        args["img_size"] = tuple(count * side for count, side in zip(stem.grid_size, stem.patch_size, strict=True))
     if args["norm_layer"] == "layernorm" or "depths" in args:
         del args["norm_layer"]  # so that a name keeps its own eps
     if "depths" in args:
