@@ -7,7 +7,7 @@ import random
 import pytest
 from PIL import ExifTags, Image
 from sklearn.datasets import load_sample_image
-from support import COMMAND, python, run
+from support import COMMAND, photos, python, run
 
 CLASSIFY = """
 import json, sys, timm, timm_rope_vit, torch
@@ -39,13 +39,35 @@ def write_download(root):
             (folder / "cut short.jpg").write_bytes(b"\xff\xd8\xff")
 
 
-@pytest.mark.slow
-def test_an_untidy_download_becomes_a_shared_model(timm_checkout, env, tmp_path):
-    write_download(tmp_path / "download")
+@pytest.fixture
+def follow_the_printed_commands(timm_checkout, tmp_path):
     shell = os.environ | {"TIMM": str(timm_checkout), "PATH": f"{COMMAND.parent}:{os.environ['PATH']}"}
-    printed = run(COMMAND, "prepare", "download", "sights", cwd=tmp_path)
-    commands = [line for line in printed.splitlines() if line.startswith("  timm-rope-vit")]
-    run("bash", "-ec", "\n".join(commands), cwd=tmp_path, env=shell)
+
+    def follow(*arguments):
+        printed = run(COMMAND, "prepare", *arguments, cwd=tmp_path)
+        commands = [line for line in printed.splitlines() if line.startswith("  timm-rope-vit")]
+        run("bash", "-ec", "\n".join(commands), cwd=tmp_path, env=shell)
+
+    return follow
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["rotated", "16 bits", "plain", "transparent", "four bands"])  # the first two are grey
+def test_the_printed_commands_train_a_model_that_predict_agrees_with(follow_the_printed_commands, tmp_path, kind):
+    files = sorted(photos(tmp_path / "photos", kind, per_class=5).glob("*/*"))
+    rows = [
+        f"{file.parent.name}/{file.name},{file.parent.name},{'test' if file.stem == '0' else 'train'}" for file in files
+    ]
+    (tmp_path / "labels.csv").write_text("\n".join(["image,label,split", *rows]))
+    follow_the_printed_commands("photos", "data", "--labels", "labels.csv")
+    results = json.loads(run(COMMAND, "predict", "data-model", *files, "--json", cwd=tmp_path))
+    assert [result["classes"][0]["label"] for result in results] == [file.parent.name for file in files]
+
+
+@pytest.mark.slow
+def test_an_untidy_download_becomes_a_shared_model(follow_the_printed_commands, env, tmp_path):
+    write_download(tmp_path / "download")
+    follow_the_printed_commands("download", "sights")
     run(COMMAND, "push", "sights-model", "me/sights", cwd=tmp_path, env=env)
 
     held_out = sorted(tmp_path.glob("download/*/test_set/*/*/*.webp"))

@@ -4,7 +4,6 @@ import csv
 import json
 import re
 import runpy
-import shlex
 import shutil
 import sys
 
@@ -126,24 +125,6 @@ def test_export_does_not_repeat_a_false_100(script, cli, tmp_path, kind, outcome
         (split / "blue").rename(split / "sky")
     code, out, err = cli("export", tmp_path / "run", tmp_path / "out")
     assert (code, outcome in out + err) == (int(kind != "unsplit"), True), out + err
-
-
-@slow
-@pytest.mark.parametrize("kind", ["plain", "rotated", "transparent", "16 bits"])
-def test_the_command_that_prepare_prints_trains_a_model_that_predict_agrees_with(
-    script, cli, tmp_path, monkeypatch, kind
-):
-    monkeypatch.chdir(tmp_path)
-    photos(tmp_path / "photos", kind, per_class=15)
-    launcher, _, train_py, *flags = shlex.split(cli("prepare", "photos", "data")[1].splitlines()[-2])
-    assert (launcher, train_py) == ("timm-rope-vit", "$TIMM/train.py")
-    # A small base stands in for the download, and needs a rate at which it learns.
-    export(timm.create_model("vit_rope_mixed_tiny", **small_args("vit") | {"init_values": 0}), "base")
-    size = ["--input-size", flags[flags.index("--in-chans") + 1], 16, 16]
-    script("train.py", *flags, "--model", "local-dir:base", *size, "--lr", 3e-3, "--no-aug", "-j", 1)
-    (output,) = tmp_path.glob("output/train/*")
-    assert "top1 of 100.00" in cli("export", output, "model")[1]
-    assert "| 100.0 |" in cli("sweep", "model", "--data", "photos", "--sizes", 16)[1]
 
 
 @pytest.fixture

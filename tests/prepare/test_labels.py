@@ -34,6 +34,15 @@ def test_a_one_hot_table_has_a_class_for_each_column(numbered, prepared, marks):
     assert classes() == CLASS_OF
 
 
+def test_a_one_hot_table_may_have_a_row_of_units_but_no_stray_cell(numbered, prepared, refused):
+    header, *rows = one_hot(["cracked", "dirty", "good"])
+    write_table("t.csv", [header, ("", "[-]", "[-]", "[-]"), *rows])
+    prepared("--labels", "t.csv")
+    assert classes() == CLASS_OF
+    write_table("t.csv", [header, *rows[:-1], ("12.png", "?", 0, 0)])
+    assert "column 'cracked' holds '?'" in refused("--labels", "t.csv")
+
+
 def test_one_column_of_a_one_hot_table_is_that_class_against_the_rest(numbered, prepared):
     write_table("t.csv", one_hot(["cracked", "dirty", "good"]))
     prepared("--labels", "t.csv", "--label-column", "good")

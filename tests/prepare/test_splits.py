@@ -123,6 +123,8 @@ def test_the_name_of_a_table_or_a_list_marks_its_images(prepared, refused):
     write_table("photos/meta/test.txt", [[f"{CLASS_OF[number]}/{number}"] for number in TESTED])
     prepared()
     assert_right()
+    write_table("photos/meta/test.txt", [[f"elsewhere/{number}.png"] for number in TESTED])
+    assert "No column of photos/meta/test.txt" in refused()
     Path("photos/meta/test.txt").unlink()
     write_table("train.csv", rows(numbers=range(16)))
     write_table("test_labels.csv", rows(numbers=TESTED))
@@ -207,6 +209,14 @@ def test_a_folder_level_of_patients_is_groups(prepared, refused, folder):
     flags = [] if "patient" in folder else suggested(refused(), "--group-level")
     assert "Groups: the folders at level 2" in prepared(*flags)
     assert all(len(splits) == 1 for splits in splits_of_groups({n: n % 8 for n in CLASS_OF}).values())
+
+
+def test_a_black_frame_in_every_video_does_not_join_them(prepared):
+    store(lambda n, c, _: f"{c}/video_{n % 8}/{n}.png")
+    for video in range(8):
+        save(f"photos/{CLASS_OF[video]}/video_{video}/blank.png", 99)
+    prepared()
+    assert Counter(split for split, _ in placed().values()) == {"train": 18, "validation": 6}
 
 
 def test_a_test_images_patient_is_not_trained_on(prepared):

@@ -18,12 +18,14 @@ def run(args: argparse.Namespace) -> int:
     from timm_rope_vit.data.finding import expand_folders
     from timm_rope_vit.data.images import UnreadableImageError
     from timm_rope_vit.devices import usable_device
+    from timm_rope_vit.hub.pixels import adopt_white_level
     from timm_rope_vit.hub.tasks import class_names
     from timm_rope_vit.inference import classify, running
 
     device, files = usable_device(args.device), expand_folders(args.images)
     model = running.open_model(args.model).to(device)
     names = class_names(model, descriptive=True)
+    adopt_white_level(model, files)
     transform = running.native_transform(model) if args.native else running.eval_transform(model)
     entries: list[dict[str, Any]] = []
     try:

@@ -22,7 +22,7 @@ def without_masks(entries: list[Entry], classes_are_certain: bool, skip: Skip) -
     masks = {mask for mask, photo in photo_of.items() if mask.label and mask.label == photo.label}
     for mask in filter(masks.__contains__, entries):
         skip(Path(mask.file), f"a mask of another image ({photo_of[mask].file}).")
-    return [entry._replace(label=None, split=None) if entry in masks else entry for entry in entries]
+    return [entry._replace(label=None, split=None, groups=()) if entry in masks else entry for entry in entries]
 
 
 def _photos_of_masks(entries: list[Entry]) -> dict[Entry, Entry]:
@@ -52,7 +52,9 @@ def _names(entry: Entry) -> Iterator[str]:
 
 def _check_classes(entries: list[Entry], photo_of: dict[Entry, Entry]) -> None:
     sizes = Counter(entry.label for entry in entries)
-    masks: Counter[str | None] = Counter(mask.label for mask, photo in photo_of.items() if mask.label and mask.label != photo.label)
+    masks: Counter[str | None] = Counter(
+        mask.label for mask, photo in photo_of.items() if mask.label and mask.label != photo.label
+    )
     remedy = (
         "A classifier needs a folder of photos for each class, or --labels with a table. If these folders are classes "
         "after all, pass --class-level with their depth below the source."

@@ -57,7 +57,8 @@ def prepare(
             _check_no_link_leads_into(out, labelled)
             result.conclusions = labelled.conclusions
             entries, copies = _read(labelled, draft, skip)
-            division = {"validation": validation, "seed": seed, "groups": labelled.grouped_by}
+            groups = [*reading.group_columns, reading.group_level]
+            division = {"validation": validation, "seed": seed, "groups": [name for name in groups if name]}
             is_repeated = read_record(out).get("division", division) == division
             if not is_repeated:
                 result.conclusions.append("Split: drawn anew, since the seed, the share or the groups have changed.")

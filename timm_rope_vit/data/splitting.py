@@ -14,6 +14,7 @@ from .finding import Skip
 Unit = list[Entry]  # images that must share a split, since they are copies or belong to one group
 Earlier = Callable[[Entry], str | None]  # the split that an earlier run gave an image
 
+_MAX_SHARING_GROUPS = 2
 _KEPT_FIRST = {"test": 0, "train": 1, None: 1, "validation": 2}  # among identical pictures
 
 
@@ -48,6 +49,7 @@ def divide(
 
 
 def _units(entries: Sequence[Entry], copies: np.ndarray) -> list[Unit]:
+    entries = _without_groups_of_blanks(entries)
     first: dict[object, int] = {}
     links = [
         (earliest, number)
@@ -60,6 +62,12 @@ def _units(entries: Sequence[Entry], copies: np.ndarray) -> list[Unit]:
     for entry, unit in zip(entries, components(len(entries), pairs).tolist(), strict=True):
         units[unit].append(entry)
     return list(units.values())
+
+
+def _without_groups_of_blanks(entries: Sequence[Entry]) -> list[Entry]:
+    """A picture that many groups share, such as a black frame, does not make them one."""
+    holders = Counter(digest for digest, _ in {(entry.digest, entry.groups) for entry in entries if entry.groups})
+    return [entry._replace(groups=()) if holders[entry.digest] > _MAX_SHARING_GROUPS else entry for entry in entries]
 
 
 def _kept_apart(unit: Unit, leave_out: Callable[[Entry, str], None]) -> Unit:

@@ -9,6 +9,7 @@ from .naming import has_image_suffix
 from .reading import Reading, listed
 from .sheets import MISSING_VALUES
 from .split_names import split_named
+from .structure import UNIT_WORDS
 from .table import Table
 
 _LABEL_HEADING = re.compile(r"(label|class|category|target|choice)(s|es)?", re.IGNORECASE)
@@ -16,7 +17,8 @@ _SPLIT_HEADING = re.compile(
     r"(.*[\W_])?(split|subset|(data)?set|partition|k?fold|usage)([\W_]?\d*|[\W_].*)", re.IGNORECASE
 )
 _FLAG_HEADING = re.compile(r"((is|in|for)[\W_]?)?[a-z]+([\W_]?(set|image))?", re.IGNORECASE)  # is_test, in_train_set
-_TRUE, _FALSE = {"1", "1.0", "true", "yes", "x"}, {"0", "0.0", "false", "no", ""}
+_TRUE = re.compile(r"1([.,]0*)?(e\+0+)?|true|yes|x", re.IGNORECASE)
+_FALSE = re.compile(r"0([.,]0*)?(e\+0+)?|false|no|", re.IGNORECASE)
 _NO_LABEL = MISSING_VALUES | {"unlabeled", "unlabelled"}
 _MAX_SPLIT_NAMES = 10
 
@@ -43,8 +45,12 @@ def label_columns(table: Table, reading: Reading) -> list[int]:
     if len(by_heading) == 1:
         return by_heading
 
+    _check_no_stray_cell(table, free)
     one_hot = [column for column in one_hot_columns(table) if column in free]
     others = [column for column in free if any(table.values(column)) and not _is_evident_split(table, column)]
+    others = [
+        column for column in others if not re.fullmatch(rf"({UNIT_WORDS})[\W_]?id", table.headings[column].lower())
+    ]
     repeating = [column for column in may_hold_labels(table) if column in others]
     if one_hot and (set(repeating) <= set(one_hot) or set(_ticks_per_row(table, one_hot)) == {1}):
         return one_hot
@@ -169,15 +175,27 @@ def _split_of_flag(heading: str) -> str | None:
 
 
 def _is_true(cell: str) -> bool:
-    return cell.lower() in _TRUE
+    return bool(_TRUE.fullmatch(cell))
 
 
 def _is_boolean(cells: Sequence[str]) -> bool:
-    return all(cell.lower() in _TRUE or cell.lower() in _FALSE for cell in cells)
+    return all(_TRUE.fullmatch(cell) or _FALSE.fullmatch(cell) for cell in set(cells))
 
 
 def _ticks_per_row(table: Table, columns: list[int]) -> list[int]:
     return [sum(map(_is_true, cells)) for cells in zip(*map(table.values, columns), strict=True)]
+
+
+def _check_no_stray_cell(table: Table, columns: list[int]) -> None:
+    """One odd cell would hide that a table is one-hot, and its columns would each give the classes 0 and 1."""
+    strays = [[cell for cell in table.values(column) if not _is_boolean([cell])] for column in columns]
+    few = len(table.values(table.file_column)) / 10
+    if len(columns) > 1 and all(len(cells) <= few for cells in strays):
+        for column, cells in zip(columns, strays, strict=True):
+            if cells:
+                raise ValueError(
+                    f"{table} is one-hot, but its column {table.choices([column])} holds {cells[0]!r}. Write 0 or 1."
+                )
 
 
 def _check_one_label_per_cell(table: Table, column: int) -> None:

@@ -1,7 +1,6 @@
 """Find the tables that speak of a source's images, whether or not the user named them."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from ...shell import join
@@ -10,7 +9,7 @@ from .naming import ImageIndex
 from .reading import Reading, listed
 from .sheets import TABLE_SUFFIXES, UnreadableTableError
 from .split_names import split_named
-from .table import Table, read_tables
+from .table import Table, UnrelatedTableError, read_tables
 
 _OWN_LABELS = ("metadata", "_classes")  # what the Hugging Face Hub and Roboflow call the table of a folder's labels
 
@@ -27,8 +26,13 @@ def find_tables(
     with_labels = [table for file in given.values() for table in read_tables(file, index, reading.file_column)]
     others = []
     for file in found:
-        with suppress(UnreadableTableError):
+        try:
             tables = read_tables(file, index, None if given else reading.file_column)
+        except UnreadableTableError as error:
+            matters = split_named(file.stem) == "test" or file.stem in _OWN_LABELS
+            if matters and not isinstance(error, UnrelatedTableError):
+                raise ValueError(f"{error} If it does not apply, move it out of the source.") from error
+        else:
             others += [table for table in tables if _is_about_the_images(table, len(images))]
     if not given and reading.class_level is None:
         own = [table for table in others if table.file.stem in _OWN_LABELS]

@@ -39,7 +39,7 @@ class Groups:
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
         self._candidates: dict[str, _Candidate] = {}
-        self.chosen: dict[str, dict[Path, str]] = {}  # the images' values, by how the user is told of them
+        self._chosen: dict[str, dict[Path, str]] = {}  # the images' values, by how the user is told of them
         self.conclusions: list[str] = []
 
     def add_columns(self, table: Table, images: Sequence[Path | None], used: Sequence[int]) -> None:
@@ -73,13 +73,13 @@ class Groups:
             verdict = candidate.verdict or (_Verdict.NO if self._reading.no_groups else _judge(candidate, labels))
             distinct = sorted(set(candidate.values.values()))
             if verdict is _Verdict.YES:
-                self.chosen[name] = candidate.values
+                self._chosen[name] = candidate.values
                 self.conclusions.append(f"Groups: {name}, with {len(distinct):,} values; each stays in one split.")
             elif distinct:
                 unused.append(name)
             if verdict is _Verdict.MAYBE:
                 doubts.append(f"{candidate.flag} if {listed(distinct)} are such")
-        if doubts and not self.chosen:
+        if doubts and not self._chosen:
             raise ValueError(
                 "The images of one patient, lesion or scene must stay in one split. "
                 f"Pass {'; or '.join(doubts)}; or --no-groups if the images are unrelated."
@@ -89,7 +89,7 @@ class Groups:
 
     def of(self, file: Path) -> tuple[str, ...]:
         """The groups that an image belongs to."""
-        return tuple(sys.intern(f"{name}: {values[file]}") for name, values in self.chosen.items() if file in values)
+        return tuple(sys.intern(f"{name}: {values[file]}") for name, values in self._chosen.items() if file in values)
 
 
 def _judge(candidate: _Candidate, labels: Mapping[Path, str]) -> _Verdict:

@@ -32,7 +32,6 @@ class Source(NamedTuple):
     images: list[Labelled]
     conclusions: list[str]  # sentences for the user
     classes_are_certain: bool  # since a flag or a table gave them
-    grouped_by: list[str]
 
 
 def read_source(folder: Path, reading: Reading, skip: Skip) -> Source:
@@ -82,7 +81,7 @@ def read_source(folder: Path, reading: Reading, skip: Skip) -> Source:
         if label is not None or mark == "test":
             labelled.append(Labelled(file, mark, label, groups.of(file)))
     conclusions = [f"Classes: {origin}.", *marks.conclusions, *groups.conclusions]
-    return Source(labelled, conclusions, bool(with_labels or reading.class_level), list(groups.chosen))
+    return Source(labelled, conclusions, bool(with_labels or reading.class_level))
 
 
 def _find(folder: Path, reading: Reading, skip: Skip) -> tuple[list[Path], list[Table], list[Table], list[Path]]:

@@ -17,7 +17,7 @@ _DELIMITERS = ",;\t| "
 
 
 class UnreadableTableError(ValueError):
-    """The file is no table, or does not name the images."""
+    """The file is no table, or does not show which images its rows mean."""
 
 
 def is_workbook(file: Path) -> bool:
@@ -60,7 +60,7 @@ def readings_of_text(file: Path) -> Iterator[list[Row]]:
 
 def _json_lines(text: str, file: Path) -> list[Row]:
     try:
-        records = [dict(json.loads(line)) for line in text.split("\n") if line.strip()]
+        records = [dict(json.loads(line)) for line in io.StringIO(text, newline=None) if line.strip()]
     except (TypeError, ValueError) as error:
         raise UnreadableTableError(f"{file} does not hold one JSON object on each line ({error}).") from error
     keys = list(dict.fromkeys(key for record in records for key in record))

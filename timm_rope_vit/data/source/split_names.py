@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from unicodedata import normalize
 
 SPLITS = ("train", "validation", "test")
 _WORDS = {
@@ -52,7 +53,7 @@ def strictest(marks: Iterable[str | None]) -> str | None:
 
 @lru_cache(maxsize=4096)
 def _word_in(name: str) -> str | None:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", normalize("NFKC", name)).lower()
     found = [
         split
         for split, stems in _WORDS.items()

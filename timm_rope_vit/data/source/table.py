@@ -1,5 +1,6 @@
 """Find the table in a file: its delimiter or sheet, its headings, and the column that names the images."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,10 @@ from .sheets import Row, UnreadableTableError, is_workbook, readings_of_text, vi
 from .split_names import split_named
 
 _SAMPLE_ROWS = 2000  # enough to tell the delimiter and the columns
+
+
+class UnrelatedTableError(UnreadableTableError):
+    """The table has none of the images' names."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +95,9 @@ def _table(file: Path, sheet: str, rows: list[Row], index: ImageIndex, file_colu
     candidates = _columns_of_names(rows) or range(len(matches))
     most = max(matches if file_column else (matches[column] for column in candidates), default=0)
     if not most:
-        raise UnreadableTableError(
+        names = (re.split(r"[/\\]", cell)[-1] for row in _sample(rows) for cell in row if has_image_suffix(cell))
+        is_about_other_files = not any(index.resolve(list(names), file))
+        raise (UnrelatedTableError if is_about_other_files else UnreadableTableError)(
             f"No column of {file} names the images. It needs one with their names, or with paths that end as theirs "
             "do. Is the source the folder of these images, and are all quotation marks closed?"
         )
@@ -111,12 +118,15 @@ def _divide_at_header(rows: list[Row], names: list[str], images: list[list[Path]
     first = next(number for number, found in enumerate(images) if found)
     values = [set(column) - {""} for column in zip(*rows[first:], strict=True)]
     needed = min(sum(map(bool, rows[first])), 2)
-    for number in reversed(range(first)):
-        row = rows[number]
-        repeats_a_value = any(cell in column for cell, column in zip(row, values, strict=True))
-        if sum(map(bool, row)) >= needed and not repeats_a_value and not has_image_suffix(names[number]):
-            return row, rows[number + 1 :]
-    return [""] * len(values), rows
+    above = [
+        number
+        for number, row in enumerate(rows[:first])
+        if sum(map(bool, row)) >= needed and not has_image_suffix(names[number])
+        if not any(cell in column for cell, column in zip(row, values, strict=True))
+    ]
+    # A row of units may lie below the header, and has none for the files.
+    headers = [number for number in above if re.match(r"\w", names[number])] or above
+    return (rows[headers[-1]], rows[above[-1] + 1 :]) if headers else ([""] * len(values), rows)
 
 
 def _evident(headings: Row, rows: list[Row], best: list[int], index: ImageIndex, file: Path) -> int:
