@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import contents, fit_run, photos
+from support import contents, fit_run, photos, save_run, small
 
 from timm_rope_vit.staging import recover, staged
 
@@ -112,6 +112,16 @@ def test_the_next_command_brings_back_a_model_that_a_kill_hid(workplace, cli, mo
     else:
         assert "already holds a model" in cli("export", "run.pth.tar", hidden / "model")[2]
     assert contents(hidden) == before
+
+
+@pytest.mark.parametrize(
+    "command", ["convert model model", "distil local-dir:model photos model", "export on.pth.tar model"]
+)
+def test_no_command_replaces_the_model_that_it_reads(workplace, cli, command):
+    save_run(workplace / "on.pth.tar", small("vit_rope_mixed_tiny"), "local-dir:model", "photos")
+    before = contents(workplace)
+    code, _, err = cli(*command.split(), "--overwrite")
+    assert (code, "Choose a new folder" in err, contents(workplace)) == (1, True, before)
 
 
 def test_a_second_writer_is_refused_and_disturbs_nothing(tmp_path):

@@ -191,6 +191,19 @@ def test_no_training_crop_shows_what_is_held_out(photos, seed, tmp_path):
     assert any(Crops(held_out, (3, 16, 16), ToTensor(), seed)[index].any() for index in range(10))
 
 
+def test_a_damaged_photo_costs_only_itself_and_a_scan_is_decoded_once(tmp_path, monkeypatch):
+    files = [str(tmp_path / f"{index}.png") for index in range(3)]
+    for file in files[:2]:
+        Image.effect_noise((160, 64), 50).save(file)
+    (tmp_path / "2.png").write_bytes((tmp_path / "1.png").read_bytes()[:200])
+    with pytest.warns(UserWarning, match="Skipped 1 of the photos.*2.png"):
+        train, _ = hold_out(files, 100, (16, 16), seed=0)
+    crops = Crops(train, (3, 16, 16), ToTensor(), seed=0)
+    monkeypatch.delattr("timm_rope_vit.data.crops.read_image")
+    assert sorted(region.file for region in train) == files[:2]
+    assert all(crops[index].any() for index in range(6))
+
+
 @pytest.mark.parametrize(
     ("images", "options", "message"),
     [

@@ -34,6 +34,12 @@ def model_files(model: str) -> list[Path]:
     return [file for suffix in ("json", "safetensors", "bin") for file in folder.glob(f"*.{suffix}")]
 
 
+def check_is_not_the_source(out: Path, source: str) -> None:
+    folder = Path(source.removeprefix("local-dir:"))
+    if out.exists() and folder.exists() and out.samefile(folder):
+        raise FileExistsError(f"{out} is an input of this command, and would be replaced. Choose a new folder.")
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from .arguments import add_format, positive
+from .arguments import add_format, check_is_not_the_source, positive
 
 OPTIONS = ["rope", "rel_bias", "abs_pos", "coords", "window_size", "global_attn_indexes", "pyramid", "in_chans"]
 
@@ -44,6 +44,7 @@ def run(args: argparse.Namespace) -> int:
     from timm_rope_vit.hub.folder import check_destination
 
     save = saver(args.format)
+    check_is_not_the_source(args.out, args.source)
     check_destination(args.out, args.overwrite)
     options = {name: getattr(args, name) for name in OPTIONS}
     model = convert(args.source, **options, patch_size=args.patch_size, exact=not args.inexact)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from . import convert
-from .arguments import MODEL_HELP, add_device, positive, size
+from .arguments import MODEL_HELP, add_device, check_is_not_the_source, positive, size
 
 _SETTINGS = ("img_size", "steps", "batch_size", "device", "seed")
 
@@ -27,6 +27,7 @@ def run(args: argparse.Namespace) -> int:
     from timm_rope_vit.formats.notes import read_note
     from timm_rope_vit.hub.folder import check_destination, save_own
 
+    check_is_not_the_source(args.out, args.source)
     check_destination(args.out, args.overwrite)
     out = args.out.resolve()
     checkpoint = out.with_name(f"{out.name}.unfinished.safetensors")

@@ -25,7 +25,7 @@ from .to_timm import save_for_timm
 
 _SAVERS: dict[str, Save] = {"timm-rope-vit": save_own, "timm": save_for_timm, "onnx": save_for_onnx}
 _CROP_KEYS = ("input_size", "crop_pct", "crop_mode")
-_DATA_KEYS = (*_CROP_KEYS, "mean", "std", "interpolation", "max_seq_len")
+_DATA_KEYS = (*_CROP_KEYS, "mean", "std", "interpolation", "max_seq_len", "white_level")
 _DATA_CHOICES = {
     "crop_mode": ("center", "squash", "border"),
     "interpolation": ("bicubic", "bilinear", "nearest", "box", "hamming", "lanczos"),
@@ -57,7 +57,7 @@ def export(
         data_config: How validation images were prepared, where that differs from the model's config: any of
             timm's `input_size` (channels, height, width), `mean`, `std`, `interpolation`, `crop_pct` and `crop_mode`.
             For NaFlex, `max_seq_len` replaces the size and the crop. For a three-axis model `input_size` is that
-            of one frame, and the depth is that of its `img_size`.
+            of one frame, and the depth is that of its `img_size`. `white_level` is that of `read_image`.
         license: The licence to declare. None keeps the one in the model's config.
         overwrite: Replace an earlier export.
         format: `"timm"` loads in stock timm and transformers, and `"onnx"` in onnxruntime, without this package.
@@ -92,6 +92,8 @@ def _checked(data_config: Mapping[str, Any], model: Any) -> dict[str, Any]:
         raise ValueError(f"data_config takes {', '.join(_DATA_KEYS)}, not {', '.join(unknown)}.")
     for key, choices in _DATA_CHOICES.items():  # timm would accept others, until someone predicts
         check_choice(key, data_config.get(key, choices[0]), choices)
+    if (level := data_config.get("white_level")) is not None and (type(level) is not int or level < 255):
+        raise ValueError(f"white_level must be a whole number of at least 255, such as 4095, not {level!r}.")
     crop_keys = [key for key in _CROP_KEYS if key in data_config]
     if crop_keys and data_config.get("max_seq_len") is not None:
         raise ValueError(f"With max_seq_len an image keeps its shape and is not cropped. Leave out {crop_keys[0]}.")

@@ -10,10 +10,10 @@ import torch
 from timm.data import resolve_input_data_config
 from torch import Tensor
 
-from ..formats.notes import read_note
 from ..hub.folder import ONNX_FILES, SIGNATURE, Saved, probe
 from ..hub.naflex import max_seq_len_of
 from ..hub.onnx_session import open_session
+from ..hub.pixels import recorded_white_level
 from ..hub.tasks import class_names, has_projection, task_of
 from ..hub.usage import onnx_usage
 from ..models.features import Features
@@ -102,8 +102,8 @@ def _config(model: Any) -> dict[str, Any]:
     config = SIGNATURE | {"format": "onnx"} | resolve_input_data_config(model)
     if max_seq_len := max_seq_len_of(model):
         config |= {"max_seq_len": max_seq_len, "patch_size": model.patch_embed.patch_size}
-    if white_level := read_note(model.pretrained_cfg, "white_level"):
-        config["white_level"] = float(white_level)
+    if white_level := recorded_white_level(model.pretrained_cfg):
+        config["white_level"] = white_level
     if _has_labels(model):
         names = class_names(model, descriptive=True) or [str(index) for index in range(model.num_classes)]
         config |= {"task": task_of(model), "label_names": names}

@@ -1,5 +1,6 @@
 """Random crops of unlabelled photos, some of which are held out. A crop depends only on the seed and its number."""
 
+import itertools
 import math
 import os
 import random
@@ -21,7 +22,7 @@ _HELD_OUT_SHARE = 0.125
 _MAX_HELD_OUT = 64
 _MAX_ZOOM = 2  # a crop is enlarged at most this much, unless its photo is smaller still
 _SCAN_PIXELS = 2_000_000  # decoding a larger image costs more than a training step spends on its crop
-_MAX_KEPT_PIXELS = 400_000_000  # 1.6 GB
+_MAX_KEPT_PIXELS = 300_000_000  # 1.2 GB
 
 Photos = str | os.PathLike[str] | Image.Image | Iterable[Any]
 
@@ -33,6 +34,7 @@ class Region(NamedTuple):
     start: float = 0.0
     end: float = 1.0
     white_level: int | None = None
+    is_kept: bool = False  # in memory, so that it is not decoded again for each crop
 
 
 def photo_files(images: Photos, scratch: Path) -> list[str]:
@@ -54,7 +56,8 @@ def hold_out(files: Sequence[str], crops: int, size: Sequence[int], seed: int) -
     files = random.Random(seed).sample(files, min(len(files), crops + _MAX_HELD_OUT))
     pixels_of = _readable(files)
     pixels, white_level = sum(pixels_of.values()), white_level_of(pixels_of)
-    regions = [Region(file, white_level=white_level) for file in files if file in pixels_of]
+    kept = _scans_that_fit(pixels_of)
+    regions = [Region(file, white_level=white_level, is_kept=file in kept) for file in files if file in pixels_of]
     if len(regions) >= MIN_PHOTOS:
         count = min(int(len(regions) * _HELD_OUT_SHARE), _MAX_HELD_OUT)
         return regions[count:], regions[:count]
@@ -80,6 +83,14 @@ def _readable(files: Sequence[str]) -> dict[str, int]:
     return pixels
 
 
+def _scans_that_fit(pixels_of: dict[str, int]) -> set[str]:
+    """Large images, and all of a few, give many crops each."""
+    are_few = len(pixels_of) < MIN_PHOTOS
+    scans = [file for file, pixels in pixels_of.items() if are_few or pixels > _SCAN_PIXELS]
+    totals = itertools.accumulate(pixels_of[file] for file in scans)
+    return {file for file, total in zip(scans, totals, strict=True) if total <= _MAX_KEPT_PIXELS}
+
+
 class Crops(Dataset[Tensor]):
     """Crops of (channels, height, width) at every scale, from an enlarged detail to a region's whole width."""
 
@@ -87,12 +98,12 @@ class Crops(Dataset[Tensor]):
         self, regions: Sequence[Region], shape: Sequence[int], transform: Callable[[Image.Image], Tensor], seed: int
     ) -> None:
         self.regions, self.shape, self.transform, self.seed = regions, shape, transform, seed
-        self._scans: dict[str, Image.Image] = {}
+        self._kept = {region: self._read(region) for region in regions if region.is_kept}
 
     def __getitem__(self, index: int) -> Tensor:
         _, height, width = self.shape
         region, draw = self.regions[index % len(self.regions)], random.Random(f"{self.seed} {index}")
-        image = self._read(region)
+        image = self._kept[region] if region.is_kept else self._read(region)
         left, top, right, bottom = 0.0, 0.0, float(image.width), float(image.height)
         if image.width >= image.height:
             left, right = region.start * right, region.end * right
@@ -106,12 +117,4 @@ class Crops(Dataset[Tensor]):
         return self.transform(crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if draw.random() < 0.5 else crop)
 
     def _read(self, region: Region) -> Image.Image:
-        """A scan is decoded once. The regions come in a cycle, so those that fit first may as well stay."""
-        if region.file in self._scans:
-            return self._scans[region.file]
-        image = read_image(region.file, self.shape[0], region.white_level)
-        room = _MAX_KEPT_PIXELS - sum(math.prod(scan.size) for scan in self._scans.values())
-        is_scan = len(self.regions) < MIN_PHOTOS or math.prod(image.size) > _SCAN_PIXELS
-        if is_scan and math.prod(image.size) <= room:
-            self._scans[region.file] = image
-        return image
+        return read_image(region.file, self.shape[0], region.white_level)

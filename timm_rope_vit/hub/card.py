@@ -9,6 +9,8 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from ..formats.notes import read_note
 from ..models.backbone import Backbone
+from ..models.features import backbone_of
+from .architecture import architecture_in_words
 from .naflex import max_seq_len_of
 from .tasks import task_of
 from .usage import Usage, input_shape
@@ -46,12 +48,14 @@ def model_card(model: Backbone, provenance: Provenance, usage: Usage, title: str
     """The card of a folder whose name is `title`."""
     cfg: Any = model.pretrained_cfg
     facts = {
-        "Architecture": cfg["architecture"],
+        "Architecture": architecture_in_words(backbone_of(model)),
+        "Registered as": cfg["architecture"],
         "Parameters": f"{sum(parameter.numel() for parameter in model.parameters()):,}",
         **_input_facts(model),
         "Sizes": usage.sizes,
         "Mean": ", ".join(f"{value:g}" for value in cfg["mean"]),
         "Standard deviation": ", ".join(f"{value:g}" for value in cfg["std"]),
+        "White level of images with more than 8 bits": read_note(cfg, "white_level"),
         "Outputs": _OUTPUTS[task_of(model)] if model.num_classes else "features",
         "Base model": read_note(cfg, "base_model"),
         "Licence": cfg.get("license"),

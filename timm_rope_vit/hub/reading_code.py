@@ -52,7 +52,7 @@ def reading_code(channels: int, white_level: int | None) -> str:
     """The definition of `read_image(file)`, which needs `IMPORTS`."""
     return _CODE.format(
         fourth_band="" if channels == 4 else _WITHOUT_FOURTH_BAND,
-        white_level=f"    white = {white_level:.0f}\n" if white_level else _OWN_WHITE_LEVEL,
+        white_level=f"    white = {white_level}\n" if white_level else _OWN_WHITE_LEVEL,
         on_white="" if channels == 4 else _ON_WHITE,
         mode=MODES[channels],
     )

@@ -23,6 +23,8 @@ def record_training(model: Any, task: str, data_config: dict[str, Any]) -> None:
         cfg.pop(key, None)
     cfg.update(resolve_input_data_config(model, data_config), num_classes=model.num_classes)
     record_task(cfg, task)
+    if "white_level" in data_config:
+        write_note(cfg, "white_level", data_config["white_level"])
     write_note(cfg, "max_seq_len", None)
     if (max_seq_len := data_config.get("max_seq_len")) is not None:
         record_max_seq_len(model, max_seq_len)

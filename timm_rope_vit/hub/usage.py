@@ -46,7 +46,9 @@ def plugin_usage(model: Any, folder: str) -> Usage:
 
 
 def timm_usage(model: Any, folder: str, sizes: str) -> Usage:
-    needs = "This model needs only timm 1.0.32 or later. transformers' `pipeline` loads it too."
+    needs = "This model needs only timm 1.0.32 or later."
+    if input_shape(model)[0] == 3:  # the pipeline opens every image as RGB
+        needs += " transformers' `pipeline` loads it too."
     if not _takes_image_files(model):
         return Usage("timm", needs, _timm_code(model, folder, ""), sizes)
     reading = reading_code(input_shape(model)[0], recorded_white_level(model.pretrained_cfg))

@@ -30,6 +30,12 @@ class Checkpoint:
             return "training loss"
         return self.args.eval_metric or ("map" if self.task == "multilabel" else "top1")  # None is the task's default
 
+    @property
+    def base_folder(self) -> Path | None:
+        """The model folder from which the run began, if it did and that is still there."""
+        name = self.args.model
+        return self.locate(name.removeprefix("local-dir:"), "config.json") if name.startswith("local-dir:") else None
+
     def locate(self, path: str, holding: str = "") -> Path | None:
         """Find a path among the arguments, preferring a place that holds the entry `holding`.
 

@@ -7,7 +7,6 @@ from torch import nn
 from ..conversion.export import saver
 from ..data.labels import names_in_order, read_labels
 from ..devices import usable_device
-from ..formats.notes import write_note
 from ..hub.card import Provenance
 from ..hub.folder import check_destination, write_folder
 from ..hub.usage import Usage
@@ -35,13 +34,15 @@ def export_run(
     check_destination(out, overwrite)
     scoring_device = usable_device(device)
     checkpoint = best_checkpoint(run)
+    base = checkpoint.base_folder
+    if base and out.exists() and out.samefile(base):
+        raise FileExistsError(f"The run began from {out}, and cannot be read without it. Choose a new folder.")
     run_data = RunData(checkpoint, data)
 
     def names(outputs: int) -> list[str]:
         return read_labels(labels, outputs) if labels else names_in_order(run_data.classes())
 
-    model, provenance = trained_model(checkpoint, names, task, license)
-    write_note(model.pretrained_cfg, "white_level", run_data.white_level)  # type: ignore[arg-type]
+    model, provenance = trained_model(checkpoint, names, task, license, run_data.white_level)
 
     def review(saved: nn.Module) -> Provenance:
         nonlocal provenance

@@ -22,7 +22,11 @@ _FALSE = ("false", "no", "off", "0")
 
 
 def trained_model(
-    checkpoint: Checkpoint, names: Callable[[int], list[str]], task: str | None, license: str | None
+    checkpoint: Checkpoint,
+    names: Callable[[int], list[str]],
+    task: str | None,
+    license: str | None,
+    white_level: int | None,
 ) -> tuple[Backbone, Provenance]:
     """The model, with the run's preprocessing and the class names that `names` gives for its number of outputs."""
     args = checkpoint.args
@@ -47,6 +51,7 @@ def trained_model(
     validated_with = {
         "in_chans": model.in_chans,
         "crop_mode": getattr(args, "crop_mode", None) or "center",
+        "white_level": white_level,
         "max_seq_len": args.naflex_max_seq_len if is_naflex else None,
     }
     record_training(model, task or checkpoint.task, vars(args) | validated_with)
@@ -83,7 +88,7 @@ def _load(checkpoint: Checkpoint, model_kwargs: dict[str, Any]) -> Backbone:
     args, weights = checkpoint.args, checkpoint.weights
     name = args.model
     if name.startswith("local-dir:"):
-        base = checkpoint.locate(name.removeprefix("local-dir:"), "config.json")
+        base = checkpoint.base_folder
         if base is None:
             raise FileNotFoundError(f"The run began from {name}, whose config.json is needed. Put the folder back.")
         name = f"local-dir:{base}"
