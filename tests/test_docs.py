@@ -81,6 +81,11 @@ def test_links_lead_somewhere(name):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], anchor
 
 
+def test_the_changelog_begins_with_this_version():
+    version = re.search(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version
+
+
 def test_the_readme_lists_every_page():
     listed = re.findall(r"\]\(docs/(.*?)\)", README.read_text().partition("## Manual")[2])
     assert sorted(listed) == [page.name for page in MANUAL]

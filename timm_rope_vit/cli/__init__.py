@@ -8,6 +8,7 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from . import attention, config, convert, distil, embed, export, list_models, predict, prepare, push, run, sweep
 
@@ -27,8 +28,17 @@ _COMMANDS = {
 }
 
 
+class _Version(argparse.Action):
+    """argparse's own action would look the version up on every run, also in a checkout that is not installed."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(version("timm-rope-vit"))
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="timm-rope-vit", description="Train, convert, share and inspect RoPE models.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the package's version")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
