@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 import timm_rope_vit
 from timm_rope_vit.inference.dense import dense_features
-from timm_rope_vit.inference.report import new_figure
+from timm_rope_vit.inference.figures import new_figure
 
 CLASSES = ("sky", "building", "pole", "road", "pavement", "tree", "sign", "fence", "car", "pedestrian", "cyclist")
 VOID = len(CLASSES)

@@ -18,10 +18,10 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_hook
 
 from timm_rope_vit.cli.arguments import size as parse_size
-from timm_rope_vit.conversion.sources import load_model
 from timm_rope_vit.data.images import read_image
+from timm_rope_vit.evaluation.sweep import labelled_files, sweep
+from timm_rope_vit.importing.sources import load_model
 from timm_rope_vit.inference.running import eval_transform
-from timm_rope_vit.inference.sweep import labelled_files, sweep
 
 MODELS = {  # our source, timm's architecture, and the repository that holds the weights
     "swin": ("swin_relbias_tiny.ms_hf_in1k", "swin_tiny_patch4_window7_224", "microsoft/swin-tiny-patch4-window7-224"),

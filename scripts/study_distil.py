@@ -35,7 +35,7 @@ import timm_rope_vit
 from timm_rope_vit.data.images import read_image
 from timm_rope_vit.formats.notes import read_note
 from timm_rope_vit.inference.dense import dense_features, principal_picture
-from timm_rope_vit.inference.report import new_figure
+from timm_rope_vit.inference.figures import new_figure
 from timm_rope_vit.inference.running import eval_transform
 
 AUGREG, DINOV2 = "vit_small_patch16_224.augreg_in21k_ft_in1k", "facebook/dinov2-small"

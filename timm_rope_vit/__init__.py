@@ -1,11 +1,11 @@
 """ViT and Swin with 2D RoPE or a relative position bias. Importing this package registers them with timm."""
 
-from .conversion.convert import convert
-from .conversion.distil import distil
-from .conversion.export import export
 from .conversion.speed_up import sam_processor, speed_up_sam
 from .data.images import read_image
 from .data.padding import pad_batch
+from .distillation.distil import distil
+from .exporting.export import export
+from .importing.convert import convert
 from .inference.attention_maps import attention_maps
 from .layers.attention import Attention
 from .layers.bias import RelativeBias

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import timm_rope_vit
-from timm_rope_vit.conversion.to_onnx import write_graph
+from timm_rope_vit.exporting.to_onnx import write_graph
 
 Step = Callable[[], object]
 

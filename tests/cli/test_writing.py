@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import contents, fit_run, photos, save_run, small
 
-from timm_rope_vit.staging import recover, staged
+from timm_rope_vit.system.staging import recover, staged
 
 resource = pytest.importorskip("resource")
 

@@ -15,7 +15,7 @@ from timm_rope_vit import set_attention_backend
 @pytest.mark.parametrize("backend", ["auto", "math"])
 def test_the_logits_and_gradients_are_the_same(name, backend):
     set_attention_backend(backend)
-    folder = ROOT / "tests/data/format1" / name
+    folder = ROOT / "tests/frozen/format1" / name
     model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     parameters = [parameter for _, parameter in sorted(model.named_parameters())]
     saved = {key: torch.tensor(values) for key, values in json.loads((folder / "outputs.json").read_text()).items()}

@@ -26,7 +26,7 @@ def test_importing_needs_no_optional_library():
 
 def test_defaults_are_frozen():
     """Saved models depend on these. A new argument may be added only with a default that changes nothing."""
-    frozen = json.loads((ROOT / "tests/data/defaults.json").read_text())
+    frozen = json.loads((ROOT / "tests/frozen/defaults.json").read_text())
     assert set(frozen["entrypoints"]) <= set(ENTRYPOINTS)
     for name, preset in frozen["entrypoints"].items():
         backbone, own = ENTRYPOINTS[name]
@@ -36,7 +36,7 @@ def test_defaults_are_frozen():
 
 @pytest.mark.parametrize("name", ["vit", "swin"])
 def test_a_folder_saved_by_the_first_release_gives_the_same_logits(name):
-    folder = ROOT / "tests/data" / name
+    folder = ROOT / "tests/frozen" / name
     model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     images = torch.arange(3 * 19 * 26.0).sin().view(1, 3, 19, 26)
     assert_close(model(images)[0], torch.tensor(json.loads((folder / "logits.json").read_text())))

@@ -40,7 +40,7 @@ def weight(key, shape, constants):
 @pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
 def test_the_authors_layout_gives_the_authors_logits(name, publish):
-    case = json.loads((ROOT / f"tests/data/reference/{name}.json").read_text())
+    case = json.loads((ROOT / f"tests/frozen/reference/{name}.json").read_text())
     tagged = f"{name}.naver_original_in1k" if name.startswith("vit") else f"{name}.naver_in1k"
     assert timm.get_pretrained_cfg(tagged).hf_hub_id == case["published"]
     publish({"model": {key: weight(key, shape, case.get("constants", {})) for key, shape in case["layout"].items()}})

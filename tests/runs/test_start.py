@@ -107,7 +107,7 @@ def test_timms_training_loader_takes_the_printed_flags(tmp_path, monkeypatch, cl
 
 
 def test_the_commands_are_quoted_for_windows(printed, cli, monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.shell.os", SimpleNamespace(name="nt"))
+    monkeypatch.setattr("timm_rope_vit.system.shell.os", SimpleNamespace(name="nt"))
     monkeypatch.setattr("oslex.join", oslex.join_ms)
     train, finish = cli("prepare", "photos", "my data")[1].splitlines()[-2:]
     assert train.startswith('  timm-rope-vit run "%TIMM%\\train.py" -c ') and '--data-dir "my data"' in train

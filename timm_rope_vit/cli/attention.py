@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit.inference.overlay import draw_attention
     from timm_rope_vit.inference.running import open_model, read_for
-    from timm_rope_vit.staging import Inputs, new_file, staged
+    from timm_rope_vit.system.staging import Inputs, new_file, staged
 
     out = new_file(args.out, ".png", args.overwrite, Inputs([args.image, *model_files(args.model)]))
     model = open_model(args.model)

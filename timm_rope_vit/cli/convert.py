@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit import convert
-    from timm_rope_vit.conversion.export import saver
+    from timm_rope_vit.exporting.export import saver
     from timm_rope_vit.hub.folder import check_destination
 
     save = saver(args.format)
@@ -53,11 +53,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def write(model: Any, save: Any, args: argparse.Namespace, verb: str, outcome: str) -> None:
-    from timm_rope_vit.conversion.timm_parts import drop_rates
     from timm_rope_vit.formats.notes import read_note
     from timm_rope_vit.hub.architecture import architecture_in_words
     from timm_rope_vit.hub.card import Provenance, as_text
     from timm_rope_vit.hub.folder import write_folder
+    from timm_rope_vit.importing.timm_parts import drop_rates
 
     folder = Path(args.source.removeprefix("local-dir:"))
     base_model = None if folder.is_dir() else read_note(model.pretrained_cfg, "base_model")

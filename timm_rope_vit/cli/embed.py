@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit.data.finding import expand_folders
-    from timm_rope_vit.staging import Inputs, new_file, staged
+    from timm_rope_vit.system.staging import Inputs, new_file, staged
 
     if args.picture and not args.dense:
         raise ValueError("--picture draws a feature map. Add --dense.")
@@ -45,11 +45,11 @@ def _results(args: argparse.Namespace, files: list[str]) -> Iterator[tuple[Any, 
 
     from timm_rope_vit import convert
     from timm_rope_vit.data.images import UnreadableImageError
-    from timm_rope_vit.devices import usable_device
     from timm_rope_vit.hub.pixels import adopt_white_level
     from timm_rope_vit.inference import dense, running
     from timm_rope_vit.inference.embed import embedder
     from timm_rope_vit.models.backbone import Backbone
+    from timm_rope_vit.system.devices import usable_device
 
     device, model = usable_device(args.device), running.open_model(args.model)
     if args.dense:

@@ -17,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit.data.finding import expand_folders
     from timm_rope_vit.data.images import UnreadableImageError
-    from timm_rope_vit.devices import usable_device
     from timm_rope_vit.hub.pixels import adopt_white_level
     from timm_rope_vit.hub.tasks import class_names
     from timm_rope_vit.inference import classify, running
+    from timm_rope_vit.system.devices import usable_device
 
     device, files = usable_device(args.device), expand_folders(args.images)
     model = running.open_model(args.model).to(device)

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
             "leave out --naflex-patchify-channels-first, or their pretrained weights will see scrambled patches.",
             file=sys.stderr,
         )
-    from timm_rope_vit.downloads import DownloadError, explained_downloads  # the import registers the models
+    from timm_rope_vit.system.downloads import DownloadError, explained_downloads  # the import registers the models
 
     # Unlike `python SCRIPT`, this keeps the checkout off sys.path, so the script gets the installed timm.
     sys.argv = [str(args.script), *args.arguments]

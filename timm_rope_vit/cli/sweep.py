@@ -31,9 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from timm_rope_vit.inference import report
-    from timm_rope_vit.inference.sweep import sweep
-    from timm_rope_vit.staging import recover, staged
+    from timm_rope_vit.evaluation import report
+    from timm_rope_vit.evaluation.sweep import sweep
+    from timm_rope_vit.inference.figures import new_figure
+    from timm_rope_vit.system.staging import recover, staged
 
     files = [args.out / f"sweep.{suffix}" for suffix in ("md", "csv", "png")]
     unfinished = args.out / "sweep.unfinished.csv"
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         raise FileExistsError(f"{args.out} already holds a sweep. Pass another --out, or --overwrite.")
     if files[2].is_file() and not files[1].exists() and files[2].resolve().is_relative_to(args.data.resolve()):
         raise FileExistsError(f"{files[2]} is an input of this command, and would be replaced. Choose another --out.")
-    figure = report.new_figure(9, 4.5)
+    figure = new_figure(9, 4.5)
     args.out.mkdir(parents=True, exist_ok=True)
     models, sizes, coords, windows = (
         list(dict.fromkeys(a)) for a in (args.models, args.sizes, args.coords, args.windows)

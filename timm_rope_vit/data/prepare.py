@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from timm.utils import natural_key
 
-from ..staging import check_replaceable, staged
+from ..system.staging import check_replaceable, staged
 from .copies import THUMBNAIL_SHAPE, find_copies
 from .entries import Entry, read_entry
 from .finding import Skip

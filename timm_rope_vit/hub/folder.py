@@ -13,12 +13,12 @@ from safetensors import SafetensorError
 from timm.data import infer_imagenet_subset
 from torch import Tensor, nn
 
-from .._timm_private import get_model_args, save_for_hf
 from ..models.backbone import Backbone
 from ..models.entrypoints import ENTRYPOINTS
 from ..models.features import Features, backbone_of
 from ..models.text_values import read_text_values
-from ..staging import check_replaceable, staged
+from ..system.staging import check_replaceable, staged
+from ..system.timm_private import get_model_args, save_for_hf
 from .card import Provenance, model_card
 from .tasks import PROBLEM_TYPES, class_names, task_of
 from .usage import Usage, plugin_usage

@@ -9,8 +9,8 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
-from .. import shell
-from ..staging import recover
+from ..system import shell
+from ..system.staging import recover
 from .card import addressed_to
 from .folder import FILES, ONNX_FILES, probe
 from .onnx_session import open_session

@@ -11,9 +11,9 @@ from huggingface_hub import ModelCard, hf_hub_download
 from safetensors import SafetensorError
 from timm.models import load_state_dict
 
-from ..downloads import DownloadError, download_error, explained_downloads
 from ..formats.format import Config, State
 from ..models.limits import check_ranges
+from ..system.downloads import DownloadError, download_error, explained_downloads
 
 _WEIGHTS = (  # in the order of preference
     *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),

@@ -1,1 +1,1 @@
-"""Use a trained model: predict, embed, sweep over sizes and look at attention."""
+"""Use a trained model: predict, embed and look at attention."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from .attention_maps import Query, attention_maps
-from .report import new_figure
+from .figures import new_figure
 from .running import eval_transform, input_size
 
 if TYPE_CHECKING:

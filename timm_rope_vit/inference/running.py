@@ -12,13 +12,13 @@ from PIL import Image
 from timm.data import create_transform, resolve_input_data_config
 from torch import Tensor, nn
 
-from ..conversion.sources import load_model
 from ..data.images import MAX_PIXELS, ImageFile, UnreadableImageError, read_image
 from ..hub.naflex import max_seq_len_of
 from ..hub.pixels import recorded_white_level
+from ..importing.sources import load_model
 from ..models.backbone import Backbone
 from ..models.features import Features
-from ..staging import recover
+from ..system.staging import recover
 
 MAX_NATIVE_PIXELS = 2048 * 2048  # a ViT's time grows with the square of this
 MAX_BATCH_PIXELS = 4096 * 4096

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._timm_private import checkpoint
 from ..ops.grid import volume, zero_outside
 from ..ops.modes import is_dynamic, leaf
 from ..ops.windows import window_layouts
 from ..own_format import fit_window, size_buffer
+from ..system.timm_private import checkpoint
 from .attention import Attention
 
 

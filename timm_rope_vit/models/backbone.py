@@ -10,7 +10,6 @@ import torch
 from timm.layers import LayerNorm, LayerScale, Mlp, RmsNorm, SwiGLUPacked, get_act_layer, trunc_normal_
 from torch import Tensor, nn
 
-from .._timm_private import update_model_args, update_model_input_size
 from ..layers.attention import Attention, head_width
 from ..layers.block import Block
 from ..layers.checks import check_choice
@@ -20,6 +19,7 @@ from ..layers.registry import EncodingSpec, build_encoding
 from ..ops.grid import zero_outside
 from ..ops.resample import resample_embedding
 from ..own_format import fit_embedding, size_buffer
+from ..system.timm_private import update_model_args, update_model_input_size
 from .arguments import Arguments, Size, VitArguments
 from .limits import check_learned_grid
 

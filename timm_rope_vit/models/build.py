@@ -11,8 +11,6 @@ import torch
 from timm.models import PretrainedCfg, build_model_with_cfg, resolve_pretrained_cfg
 from torch import nn
 
-from .._timm_private import update_model_args
-from ..downloads import explained_downloads
 from ..formats.changed_encodings import SLOTS
 from ..formats.conventions import Request
 from ..formats.format import State
@@ -20,6 +18,8 @@ from ..formats.loading import filter_checkpoint, filter_features
 from ..formats.notes import record_base_model
 from ..layers.checks import as_size, axes_of, check_choice
 from ..layers.coordinates import CoordinateEncoding
+from ..system.downloads import explained_downloads
+from ..system.timm_private import update_model_args
 from .backbone import Backbone, adopt_input_size
 from .features import STRIDES, Features, Pyramid
 from .limits import check_ranges

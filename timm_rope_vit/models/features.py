@@ -9,10 +9,10 @@ from timm.layers import LayerNorm, get_device_dtype
 from timm.models import FeatureInfo
 from torch import Tensor, nn
 
-from .._timm_private import FeatureGetterNet, feature_take_indices
 from ..layers.patch_embed import checked_sizes, patch_counts
 from ..ops.grid import zero_outside
 from ..ops.resample import resample_map
+from ..system.timm_private import FeatureGetterNet, feature_take_indices
 from .backbone import position_parameter_names
 
 STRIDES = (4, 8, 16, 32)

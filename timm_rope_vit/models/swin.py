@@ -7,12 +7,12 @@ import torch
 from timm.layers import ClassifierHead, calculate_drop_path_rates, get_device_dtype
 from torch import Tensor, nn
 
-from .._timm_private import feature_take_indices, update_model_args
 from ..layers.checks import as_size, as_window
 from ..layers.patch_embed import PatchEmbed
 from ..layers.stage import PatchMerging, Stage, merged_extents
 from ..ops.grid import inside, zero_outside
 from ..ops.modes import leaf
+from ..system.timm_private import feature_take_indices, update_model_args
 from .arguments import Size, SwinArguments, WindowSize
 from .backbone import Backbone, build_block, norm_layer
 from .pooling import fill_with_mean

@@ -8,7 +8,6 @@ from timm.layers.patch_dropout import PatchDropoutWithIndices, patch_dropout_for
 from timm.models.vision_transformer import global_pool_nlc
 from torch import Tensor, nn
 
-from .._timm_private import checkpoint, feature_take_indices, update_model_args
 from ..layers.attention import Attention
 from ..layers.checks import as_window, check_choice
 from ..layers.patch_embed import PatchEmbed
@@ -18,6 +17,7 @@ from ..ops.modes import leaf
 from ..ops.offsets import with_offsets
 from ..ops.tiles import in_overlapping_windows
 from ..ops.windows import in_padded_windows
+from ..system.timm_private import checkpoint, feature_take_indices, update_model_args
 from .arguments import Size, VitArguments
 from .backbone import Backbone, build_block, norm_layer
 from .naflex import read_naflex

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._timm_private import load_weights_only
 from ..formats.wrappers import without_wrappers
+from ..system.timm_private import load_weights_only
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from torch import nn
 
-from ..conversion.export import saver
 from ..data.labels import names_in_order, read_labels
-from ..devices import usable_device
+from ..exporting.export import saver
 from ..hub.card import Provenance
 from ..hub.folder import check_destination, write_folder
 from ..hub.usage import Usage
+from ..system.devices import usable_device
 from .checkpoints import best_checkpoint
 from .recheck import rechecked, without_score
 from .run_data import RunData

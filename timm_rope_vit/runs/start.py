@@ -10,14 +10,14 @@ from typing import Any
 import timm
 import torch
 
-from .. import shell
-from ..conversion.describe import describe
-from ..conversion.from_transformers import family_of
-from ..conversion.sources import repository_of, timm_name
 from ..data.prepare import Prepared
 from ..data.prepared import CLASS_MAP
-from ..downloads import explained_downloads
+from ..importing.describe import describe
+from ..importing.from_transformers import family_of
+from ..importing.sources import repository_of, timm_name
 from ..models.backbone import Backbone
+from ..system import shell
+from ..system.downloads import explained_downloads
 
 _BATCH_SIZE = 64  # that of the configs
 _RUNS = Path("output/train")  # where train.py writes

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from ...shell import join
+from ...system.shell import join
 from .naming import has_image_suffix
 from .reading import Reading, listed
 from .sheets import MISSING_VALUES

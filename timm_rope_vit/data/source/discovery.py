@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ...shell import join
+from ...system.shell import join
 from .columns import has_evident_labels, may_hold_labels, one_hot_columns
 from .naming import ImageIndex
 from .reading import Reading, listed

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
-from ...shell import join
+from ...system.shell import join
 from .reading import Reading, listed
 from .sheets import MISSING_VALUES
 from .structure import UNIT_WORDS, Folder, Tree, names_a_group

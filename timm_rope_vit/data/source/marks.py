@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ...shell import join
+from ...system.shell import join
 from .columns import split_columns
 from .reading import Reading, listed
 from .split_names import split_named, strictest

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-from ...shell import join
+from ...system.shell import join
 from .reading import Reading, listed
 from .split_names import SplitNames, split_named, strictest
 

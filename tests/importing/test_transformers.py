@@ -16,9 +16,9 @@ from torch.testing import assert_close
 from transformers_models import CASES, LABELS, build, input_size, save
 
 from timm_rope_vit import convert
-from timm_rope_vit.conversion.sources import load_model
-from timm_rope_vit.conversion.timm_parts import drop_rates
 from timm_rope_vit.hub.tasks import task_of
+from timm_rope_vit.importing.sources import load_model
+from timm_rope_vit.importing.timm_parts import drop_rates
 
 without_processor = pytest.mark.filterwarnings("ignore:No preprocessor_config.json")
 

@@ -19,15 +19,15 @@ from ..formats.tensors import divides
 from ..hub.folder import SIGNATURE, Saved, model_arguments, probe, save_with_timm
 from ..hub.naflex import max_seq_len_of
 from ..hub.usage import timm_usage
+from ..importing.describe import describe
+from ..importing.description import Description
+from ..importing.timm_parts import carried_cfg
+from ..importing.verify import excess_error, other_size
 from ..models.arguments import VitArguments
 from ..models.backbone import Backbone
 from ..models.features import Features
 from ..ops.resample import resample_table
 from ..own_format import saved_size
-from .describe import describe
-from .description import Description
-from .timm_parts import carried_cfg
-from .verify import excess_error, other_size
 
 _POOLS = ("", "token", "avg", "avgmax", "max", "map")
 # A class, the poolings that it has, and a name for it. A config cannot set a norm's eps, so some have a second name.

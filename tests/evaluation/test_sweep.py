@@ -10,7 +10,7 @@ from timm.data import ImageNetInfo
 
 import timm_rope_vit
 from timm_rope_vit.data.matching import match_classes
-from timm_rope_vit.inference import sweep
+from timm_rope_vit.evaluation import sweep
 
 SYNSETS = ImageNetInfo().label_names()
 WORDS = ImageNetInfo().label_descriptions()

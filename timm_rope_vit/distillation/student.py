@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from .._timm_private import update_model_args
 from ..formats.format import Args
 from ..hub.folder import model_arguments
 from ..hub.tasks import has_projection
+from ..importing.convert import convert
 from ..layers.checks import Size
-from .convert import convert
+from ..system.timm_private import update_model_args
 
 _MAX_DEFAULT_GRID = 16  # a step's time grows with the patches, and features need no more
 

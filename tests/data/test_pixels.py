@@ -101,7 +101,7 @@ def test_the_onnx_cards_code_pads_as_predict_does(mode, crop_pct):
 
 
 def test_a_phones_heic_comes_upright():
-    pixels = np.asarray(read_image(ROOT / "tests/data/phone.heic"), int)  # stored with red above blue
+    pixels = np.asarray(read_image(ROOT / "tests/frozen/phone.heic"), int)  # stored with red above blue
     assert pixels.shape == (96, 64, 3)
     assert np.abs(pixels[48, [8, 56]] - [(40, 40, 200), (200, 40, 40)]).max() < 8
 
@@ -164,7 +164,7 @@ def test_a_folder_in_which_nothing_can_be_read_is_an_error(refused, cli):
     export(small("vit_rope_axial_tiny"), "model")
     for name in "ab":
         Path("photos", name).mkdir(parents=True)
-        Path("photos", name, "0.heic").write_bytes((ROOT / "tests/data/phone.heic").read_bytes()[:300])
+        Path("photos", name, "0.heic").write_bytes((ROOT / "tests/frozen/phone.heic").read_bytes()[:300])
     assert "Skipped 2: not a" in refused()
     assert cli("predict", "model", "photos")[0] == cli("embed", "model", "photos", "--out", "v.npz")[0] == 1
     shutil.rmtree("photos/a")

@@ -16,10 +16,10 @@ from ..hub.naflex import max_seq_len_of
 from ..hub.onnx_session import check_onnx_packages
 from ..hub.tasks import task_of
 from ..hub.training import record_training
+from ..importing.from_trainer import bare_model
 from ..layers.checks import check_choice
 from ..models.backbone import Backbone
 from ..models.features import backbone_of
-from .from_trainer import bare_model
 from .to_onnx import save_for_onnx
 from .to_timm import save_for_timm
 

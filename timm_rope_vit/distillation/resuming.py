@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from ..staging import recover, staged
+from ..system.staging import recover, staged
 
 _SECONDS_BETWEEN_SAVES = 60
 

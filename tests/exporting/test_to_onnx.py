@@ -13,7 +13,7 @@ from support import ROOT, among, small
 from torch.testing import assert_close
 
 import timm_rope_vit
-from timm_rope_vit.conversion.to_onnx import _config
+from timm_rope_vit.exporting.to_onnx import _config
 from timm_rope_vit.formats.notes import write_note
 from timm_rope_vit.hub.training import record_training
 from timm_rope_vit.hub.usage import onnx_usage
@@ -56,7 +56,7 @@ def test_one_file_holds_everything_and_takes_any_shape(design, tmp_path, cli):
 
 @pytest.mark.ci
 def test_weights_past_the_limit_go_beside_the_graph(tmp_path, monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.conversion.to_onnx._MAX_INLINE_BYTES", 1000)
+    monkeypatch.setattr("timm_rope_vit.exporting.to_onnx._MAX_INLINE_BYTES", 1000)
     timm_rope_vit.export(small("vit_rope_axial_tiny", depth=1), tmp_path / "m", format="onnx")
     assert (tmp_path / "m/model.onnx.data").stat().st_size > 1000
     onnx.checker.check_model(tmp_path / "m/model.onnx")

@@ -7,19 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..hub.card import as_text
-from ..staging import staged
+from ..system.staging import staged
 from .sweep import Result
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-def new_figure(width: float, height: float) -> "Figure":
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise RuntimeError("Drawing needs matplotlib. Run `pip install matplotlib`.") from error
-    return Figure(figsize=(width, height), layout="constrained")
 
 
 def write_report(results: Sequence[Result], figure: "Figure", table: Path, sheet: Path, plot: Path) -> None:

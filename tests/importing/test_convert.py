@@ -11,8 +11,8 @@ from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
 from timm_rope_vit import convert, export
-from timm_rope_vit.conversion.verify import excess_error, precision_on
 from timm_rope_vit.formats.notes import read_note, write_note
+from timm_rope_vit.importing.verify import excess_error, precision_on
 
 VIT = {"embed_dim": 48, "depth": 2, "num_heads": 2, "patch_size": 4, "img_size": (16, 24)}
 SWIN = {"embed_dim": 16, "depths": (2, 2), "num_heads": (2, 4), "patch_size": 2, "window_size": 4, "img_size": 16}

@@ -16,8 +16,8 @@ from ..hub.onnx_session import open_session
 from ..hub.pixels import recorded_white_level
 from ..hub.tasks import class_names, has_projection, task_of
 from ..hub.usage import onnx_usage
+from ..importing.verify import excess_error, other_size
 from ..models.features import Features
-from .verify import excess_error, other_size
 
 _MAX_INLINE_BYTES = 2**31 - 2**25  # a protobuf holds 2 GiB, and the graph needs some of that
 

@@ -15,11 +15,11 @@ from torch.testing import assert_close
 from torchvision.transforms import ToTensor
 
 from timm_rope_vit import convert, distil, export
-from timm_rope_vit.conversion import resuming
-from timm_rope_vit.conversion.distil import _batches
-from timm_rope_vit.conversion.rope_fit import _add_waves, _amplitudes, _sort_channels
-from timm_rope_vit.conversion.table_fit import fit_tables
 from timm_rope_vit.data.crops import Crops, hold_out
+from timm_rope_vit.distillation import resuming
+from timm_rope_vit.distillation.distil import _batches
+from timm_rope_vit.distillation.rope_fit import _add_waves, _amplitudes, _sort_channels
+from timm_rope_vit.distillation.table_fit import fit_tables
 from timm_rope_vit.formats.notes import read_note
 from timm_rope_vit.hub.folder import model_arguments
 from timm_rope_vit.inference.embed import embedder

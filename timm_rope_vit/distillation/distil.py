@@ -16,13 +16,13 @@ from torch.optim.lr_scheduler import LambdaLR
 from torchvision.transforms import Compose, Normalize, ToTensor
 
 from ..data.crops import Crops, Photos, hold_out, photo_files
-from ..devices import usable_device
 from ..formats.notes import write_note
 from ..hub.folder import model_arguments
+from ..importing.convert import convert
 from ..layers.checks import Size
 from ..ops.paths import CPU_HAS_BF16
+from ..system.devices import usable_device
 from .agreement import agreement, loss_of, lowest_cosine, outputs_of
-from .convert import convert
 from .progress import announce, with_progress
 from .resuming import SavedRun
 from .rope_fit import fit_rope

@@ -11,7 +11,7 @@ from transformers_models import SAM as THEIR_SAM
 from transformers_models import build, save, small_sam
 
 from timm_rope_vit import convert
-from timm_rope_vit.conversion.sources import load_model
+from timm_rope_vit.importing.sources import load_model
 
 VIT = SMALL_VIT | {"img_size": (16, 24)}
 SAM = SMALL_VIT | {"img_size": 20, "window_size": 3, "global_attn_indexes": [1], "neck_chans": 8}

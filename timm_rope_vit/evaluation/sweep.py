@@ -11,14 +11,14 @@ from typing import Any
 from torch import nn
 from tqdm import tqdm
 
-from ..devices import usable_device
 from ..hub.folder import model_arguments
 from ..hub.pixels import adopt_white_level
+from ..inference.running import eval_transform, input_size, open_model, readable, run_on_files
 from ..layers.coordinates import CoordinateEncoding
 from ..models.backbone import Backbone
 from ..models.swin import SwinTransformer
+from ..system.devices import usable_device
 from .labelling import Sample, files_by_folder, label_files
-from .running import eval_transform, input_size, open_model, readable, run_on_files
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Score a model on labelled images, and report the scores."""

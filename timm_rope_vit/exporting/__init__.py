@@ -1,0 +1,1 @@
+"""Our models into our own folder, stock timm and ONNX."""

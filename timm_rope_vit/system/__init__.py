@@ -1,0 +1,1 @@
+"""What lies outside this package: files, shells, devices, downloads, and timm's private names."""
