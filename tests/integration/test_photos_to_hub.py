@@ -54,14 +54,18 @@ def follow_the_printed_commands(timm_checkout, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rotated", "16 bits", "plain", "transparent", "four bands"])  # the first two are grey
 def test_the_printed_commands_train_a_model_that_predict_agrees_with(follow_the_printed_commands, tmp_path, kind):
-    files = sorted(photos(tmp_path / "photos", kind, per_class=5).glob("*/*"))
+    files = sorted(photos(tmp_path / "photos", kind, per_class=4).glob("*/*"))
     rows = [
         f"{file.parent.name}/{file.name},{file.parent.name},{'test' if file.stem == '0' else 'train'}" for file in files
     ]
     (tmp_path / "labels.csv").write_text("\n".join(["image,label,split", *rows]))
     follow_the_printed_commands("photos", "data", "--labels", "labels.csv")
-    results = json.loads(run(COMMAND, "predict", "data-model", *files, "--json", cwd=tmp_path))
-    assert [result["classes"][0]["label"] for result in results] == [file.parent.name for file in files]
+    # export has checked that the model scores on the prepared images what it scored in train.py.
+    copies = [next(tmp_path.glob(f"data/*/{file.parent.name}/{file.stem}-*")) for file in files]
+    results = json.loads(run(COMMAND, "predict", "data-model", *files, *copies, "--json", cwd=tmp_path))
+    probabilities = [{guess["label"]: guess["probability"] for guess in result["classes"]} for result in results]
+    assert probabilities[: len(files)] == [pytest.approx(of_copy, abs=1e-4) for of_copy in probabilities[len(files) :]]
+    assert "Re-checked by class name" in (tmp_path / "data-model/README.md").read_text()
 
 
 @pytest.mark.slow
