@@ -84,6 +84,8 @@ def test_a_column_that_may_be_splits_is_asked_about(prepared, refused):
     write_table("t.csv", [("image", "label", "fold"), *rows((1, 0))])
     message = refused("--labels", "t.csv")
     assert "--split-column fold --test VALUE" in message
+    write_table("u.csv", [("image", "label", "used_for_testing"), *rows((0, 1))])
+    assert "--split-column used_for_testing" in refused("--labels", "u.csv")
     assert "which split is which" in refused("--labels", "t.csv", "--split-column", "fold")
     assert "none is called 7" in refused("--labels", "t.csv", "--split-column", "fold", "--test", "7")
     assert "Not used: the column 'fold'" in prepared("--labels", "t.csv", *suggested(message, "--ignore-column"))
@@ -131,6 +133,34 @@ def test_the_name_of_a_table_or_a_list_marks_its_images(prepared, refused):
     prepared("--labels", "train.csv", "--labels", "test_labels.csv")
     assert_right()
     assert "Every labelled image is a test image" in refused("--labels", "test_labels.csv")
+
+
+@pytest.mark.parametrize("name", ["test.json", "splits.json", "split.txt", "test.lst"])
+def test_a_list_in_another_form_marks_its_images(prepared, name):
+    store(lambda n, c, _: f"{c}/{n}.png")
+    split_of = {f"{c}/{n}.png": "test" if n in TESTED else "train" for n, c in CLASS_OF.items()}
+    lists = {split: [file for file in split_of if split_of[file] == split] for split in ("train", "test")}
+    forms = {
+        "test.json": json.dumps({"images": [{"file_name": file, "width": 4} for file in lists["test"]]}),
+        "splits.json": json.dumps(lists),
+        "split.txt": "\n".join(map(" ".join, split_of.items())),
+        "test.lst": "\n".join(lists["test"]),
+    }
+    Path("photos", name).write_text(forms[name])
+    prepared()
+    assert_right()
+
+
+@pytest.mark.parametrize("path", ["{c}/{split}/{n}.png", "{split}/{n}.png"])
+def test_an_unknown_folder_beside_train_is_asked_about(prepared, refused, path):
+    store(lambda n, c, tested: path.format(n=n, c=c, split="unseen" if tested else "train"))
+    write_table("t.csv", rows())
+    labels = [] if "{c}" in path else ["--labels", "t.csv"]
+    message = refused(*labels)
+    prepared(*labels, *suggested(message, "--test"))
+    assert_right()
+    prepared(*labels, *suggested(message, "--train"))
+    assert {split for split, _ in placed().values()} == {"train", "validation"}
 
 
 def test_sheets_and_merged_cells_mark_splits(prepared):
@@ -203,11 +233,11 @@ def test_a_column_that_may_be_groups_is_asked_about(prepared, refused, heading, 
     assert "Groups" not in prepared("--labels", "t.csv", "--no-groups")
 
 
-@pytest.mark.parametrize("folder", ["{c}/patient_{g}", "{c}/{g}"])
+@pytest.mark.parametrize("folder", ["{c}/patient_{g}", "{c}/{g}", "{g}/{c}"])
 def test_a_folder_level_of_patients_is_groups(prepared, refused, folder):
     store(lambda n, c, _: f"{folder.format(c=c, g=n % 8)}/{n}.png")
-    flags = [] if "patient" in folder else suggested(refused(), "--group-level")
-    assert "Groups: the folders at level 2" in prepared(*flags)
+    flags = [] if "patient" in folder else suggested(refused(), "(--class-level 2 )?--group-level")
+    assert "Groups: the folders at level" in prepared(*flags)
     assert all(len(splits) == 1 for splits in splits_of_groups({n: n % 8 for n in CLASS_OF}).values())
 
 

@@ -39,8 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_argument("--label-column", metavar="COLUMN", help="holds the classes")
     flags.add_argument("--split-column", metavar="COLUMN", help="marks the splits")
     flags.add_argument("--ignore-column", metavar="COLUMN", **several, help="means nothing; repeatable")
-    flags.add_argument("--train", metavar="NAME", help="this folder, table or value is for training")
-    flags.add_argument("--test", metavar="NAME", **several, help="this one is for testing; repeatable")
+    flags.add_argument("--train", metavar="NAME", **several, help="a folder, table or value for training; repeatable")
+    flags.add_argument("--test", metavar="NAME", **several, help="one for testing; repeatable")
     flags.add_argument(
         "--group-column",
         metavar="COLUMN",
@@ -88,7 +88,7 @@ def _reading(args: argparse.Namespace) -> "Reading":
         group_columns=tuple(args.group_column),
         ignored_columns=tuple(args.ignore_column),
         no_groups=args.no_groups,
-        split_names=SplitNames(args.train and name(args.train), tuple(map(name, args.test))),
+        split_names=SplitNames(tuple(map(name, args.train)), tuple(map(name, args.test))),
     )
 
 

@@ -167,7 +167,7 @@ def _may_be_split(table: Table, column: int) -> bool:
     heading, names = table.headings[column], set(table.values(column))
     if not 1 < len(names) <= _MAX_SPLIT_NAMES + 1 or _LABEL_HEADING.fullmatch(heading):
         return False
-    return bool(_SPLIT_HEADING.fullmatch(heading) or _split_of_flag(heading) or "test" in map(split_named, names))
+    return bool(_SPLIT_HEADING.fullmatch(heading) or split_named(heading) or "test" in map(split_named, names))
 
 
 def _split_of_flag(heading: str) -> str | None:

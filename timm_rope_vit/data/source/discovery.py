@@ -11,6 +11,7 @@ from .sheets import TABLE_SUFFIXES, UnreadableTableError
 from .split_names import split_named
 from .table import Table, UnrelatedTableError, read_tables
 
+_LIST_SUFFIXES = (".txt", ".lst", ".list", ".json", "")
 _OWN_LABELS = ("metadata", "_classes")  # what the Hugging Face Hub and Roboflow call the table of a folder's labels
 
 
@@ -70,7 +71,9 @@ def check_agrees_with_folders(table: Table, labels: Mapping[Path, str], remedy: 
 
 
 def _may_be_table(file: Path) -> bool:
-    is_list_of_a_split = file.suffix.lower() == ".txt" and split_named(file.stem) is not None
+    is_list_of_a_split = file.suffix.lower() in _LIST_SUFFIXES and bool(
+        split_named(file.stem) or "split" in file.stem.lower()
+    )
     return (file.suffix.lower() in TABLE_SUFFIXES or is_list_of_a_split) and file.is_file() and file.stat().st_size > 0
 
 

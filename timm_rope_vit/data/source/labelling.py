@@ -69,6 +69,7 @@ def read_source(folder: Path, reading: Reading, skip: Skip) -> Source:
     for name in missing:
         skip(Path(name), "in the table, but there is no such image.")
     marks.add_names(labels)
+    marks.check_no_unknown_split(labels)
     marks.leave_some_for_training(labels)
     groups.add_levels(tree, files, class_levels)
     groups.choose(labels)
@@ -116,7 +117,7 @@ def _check_flags(tree: Tree, tables: Sequence[Table], reading: Reading) -> None:
             if all(table.find(name) is None for table in tables):
                 column_named(tables[0], name, flag)
     known = {name for folder in tree.sizes for name in folder} | {table.name for table in tables}
-    for name in filter(None, (reading.split_names.train, *reading.split_names.test)):
+    for name in (*reading.split_names.train, *reading.split_names.test):
         if name not in known and not any(name in row for table in tables for row in table.rows):
             raise ValueError(f"--train and --test take a folder, a table or a value in one, but none is called {name}.")
     if reading.group_level and reading.group_level > max(map(len, tree.sizes)):

@@ -66,6 +66,19 @@ class Marks:
             self.of_file |= dict.fromkeys(named, "test")
             self.conclusions.append(f"Split: the images with names such as {named[0].name} are for testing.")
 
+    def check_no_unknown_split(self, labels: Mapping[Path, str]) -> None:
+        """Stop at a folder such as `unseen` beside `train`. One with other classes is a class itself, as cars are."""
+        doubts = self._tree.beside_training(self._reading.split_names)
+        trained = {label for file, label in labels.items() if self.of_file.get(file) == "train"}
+        for file, label in labels.items() if doubts else ():
+            if file not in self.of_file and label in trained and (names := doubts.get(self._tree.folder_of(file))):
+                unknown, training = names
+                if_tested, if_not = join(["--test", unknown]), join(["--train", training, "--train", unknown])
+                raise ValueError(
+                    f"The folder {unknown} lies beside {training}, so it may be a split. "
+                    f"Pass {if_tested} if it holds test images; or {if_not} if not."
+                )
+
     def leave_some_for_training(self, labels: Mapping[Path, str]) -> None:
         """Validation images may stand in for training images, but test images never do."""
         said = " ".join(self.conclusions)

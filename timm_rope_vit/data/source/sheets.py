@@ -9,6 +9,8 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
+from .split_names import split_named
+
 Row = list[str]
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
@@ -45,11 +47,14 @@ def visible_sheets(file: Path) -> dict[str, list[Row]]:
 
 
 def readings_of_text(file: Path) -> Iterator[list[Row]]:
-    """The rows of JSON lines, or those under each delimiter by which the text can be parsed."""
+    """The rows of JSON, or those under each delimiter by which the text can be parsed."""
     # It follows a byte-order mark, and otherwise takes the first of these in which the bytes are valid.
     text = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     if file.suffix.lower() == ".jsonl":
         yield _json_lines(text, file)
+        return
+    if file.suffix.lower() == ".json":
+        yield _json_lists(text, file)
         return
     for delimiter in _DELIMITERS:
         try:
@@ -65,6 +70,26 @@ def _json_lines(text: str, file: Path) -> list[Row]:
         raise UnreadableTableError(f"{file} does not hold one JSON object on each line ({error}).") from error
     keys = list(dict.fromkeys(key for record in records for key in record))
     return _tidy([keys, *([_as_text(record.get(key)) for key in keys] for record in records)])
+
+
+def _json_lists(text: str, file: Path) -> list[Row]:
+    """Every string, with the split that a key above it speaks of. So a list of files may be nested in any way."""
+
+    def strings(value: object, split: str) -> Iterator[Row]:
+        if isinstance(value, str):
+            yield [value, split]
+        elif isinstance(value, list):
+            for item in value:
+                yield from strings(item, split)
+        elif isinstance(value, dict):
+            split = split_named(str(value.get("split"))) or split
+            for key, item in value.items():
+                yield from strings(item, split_named(key) or split)
+
+    try:
+        return [["file", "split"], *strings(json.loads(text), "")]
+    except ValueError as error:
+        raise UnreadableTableError(f"{file} is damaged ({error}).") from error
 
 
 def _as_text(value: object) -> str:

@@ -19,15 +19,16 @@ _WORDS = {
 class SplitNames:
     """Names that the user gave to splits, beside those whose words say it."""
 
-    train: str | None = None
+    train: tuple[str, ...] = ()
     test: tuple[str, ...] = ()
 
     def among(self, names: Iterable[str]) -> dict[str, str]:
         """The split of each of these sibling folders or values that names one."""
         names = list(names)
         splits = {name: split for name in names if (split := _word_in(name))}
-        if self.train in names:
-            splits = {name: split for name, split in splits.items() if split != "train"} | {self.train: "train"}
+        if trained := [name for name in self.train if name in names]:
+            splits = {name: split for name, split in splits.items() if split != "train"}
+            splits |= dict.fromkeys(trained, "train")
         splits |= {name: "test" for name in self.test if name in names}
         kinds = set(splits.values())
         for_eval = "validation" if "test" in kinds and "validation" not in kinds else "test"

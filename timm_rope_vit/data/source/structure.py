@@ -64,7 +64,7 @@ class Tree:
         top = self.unwrapped()
         named = {(*top, name): split for name, split in names.among(self._children[top]).items()}
         rest = [folder for folder in self.children(top) if folder not in named]
-        is_told = any(folder[-1] in (names.train, *names.test) for folder in named)
+        is_told = any(folder[-1] in (*names.train, *names.test) for folder in named)
         classes = {name for folder in named for name in self.names_in(folder)}
         alike = [folder for folder in rest if classes & self.names_in(folder)]
         if "train" in named.values():
@@ -87,6 +87,16 @@ class Tree:
             by_name = [named[folder[:depth]].get(folder[depth]) for depth in depths]
             marks[folder] = strictest([top_splits.get(folder), *by_name])
         return marks
+
+    def beside_training(self, names: SplitNames) -> dict[Folder, tuple[str, str]]:
+        """Each folder of images under a name that means no split but lies beside one for training; and both names."""
+        doubts = {}
+        for parent, children in self._children.items():
+            splits = names.among(children)
+            if trained := sorted(name for name, split in splits.items() if split == "train"):
+                doubts |= {(*parent, name): (name, trained[0]) for name in children if name not in splits}
+        prefixes = ((folder, folder[:depth]) for folder in self.sizes for depth in range(1, len(folder) + 1))
+        return {folder: doubts[prefix] for folder, prefix in prefixes if prefix in doubts}
 
 
 def read_folders(tree: Tree, reading: Reading, table_flags: str | None) -> tuple[dict[Folder, int], dict[Folder, str]]:
@@ -134,7 +144,11 @@ def _check_one_reading(
         readings.append(f"--class-level {depth} if they are {listed(names)}")
     if inner and reading.group_level is None:
         depth = min(inner)
-        readings.append(f"--group-level {depth} if each of {listed(inner[depth])} is one patient or scene of its class")
+        if len(inner[depth]) <= len(classes):  # the fewer names are the likelier classes
+            flags, groups = f"--class-level {depth} --group-level {level}", classes
+        else:
+            flags, groups = f"--group-level {depth}", inner[depth]
+        readings.append(f"{flags} if each of {listed(groups)} is one patient or scene")
     for name in held_out:
         if "train" not in map(split_named, classes):
             readings.append(f"{join(['--test', name])} if that folder is no class, and holds test images")
