@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     files = expand_folders(args.images)
     inputs = Inputs([*files, *model_files(args.model)])
     out = new_file(args.out, ".npz", args.overwrite, inputs)
-    names = [f"{out.stem}-{index}.png" for index in range(len(files) * args.picture)]
+    names = [f"{out.stem}-{index}.png" for index in range(len(files))] if args.picture else []
     pictures = [new_file(out.with_name(name), ".png", args.overwrite, inputs) for name in names]
     with staged(out, *pictures) as draft, draft.open("wb") as stream:
         results = _results(args, files)

@@ -37,7 +37,8 @@ def write_csv(results: Sequence[Result], file: Path) -> None:
         writer.writerow(field.name for field in dataclasses.fields(Result))
         for result in results:
             is_formula = result.model.startswith(("=", "+", "-", "@", "\t", "\r"))  # to a spreadsheet
-            row = dataclasses.replace(result, model="'" * is_formula + result.model, top1=round(result.top1, 3))
+            model = f"'{result.model}" if is_formula else result.model
+            row = dataclasses.replace(result, model=model, top1=round(result.top1, 3))
             writer.writerow(dataclasses.astuple(row))
 
 

@@ -68,7 +68,7 @@ def export(
     if not isinstance(backbone_of(model), Backbone):
         raise ValueError(f"export takes a timm_rope_vit model; convert this {type(model).__name__} first.")
     trained: Any = copy.deepcopy(model).cpu().float().eval()
-    data_config = _checked(data_config or {}, trained)
+    data_config = _complete_data_config(data_config or {}, trained)
     if trained.num_classes != trained.pretrained_cfg.get("num_classes"):
         trained.pretrained_cfg = without_head(trained.pretrained_cfg)
     cfg = trained.pretrained_cfg
@@ -86,8 +86,8 @@ def saver(format: str) -> Save:
     return _SAVERS[format]
 
 
-def _checked(data_config: Mapping[str, Any], model: Any) -> dict[str, Any]:
-    """`data_config`, with the model's NaFlex length unless it describes a crop."""
+def _complete_data_config(data_config: Mapping[str, Any], model: Any) -> dict[str, Any]:
+    """Check `data_config`, and return it with the model's NaFlex length unless it describes a crop."""
     if unknown := [key for key in data_config if key not in _DATA_KEYS]:
         raise ValueError(f"data_config takes {', '.join(_DATA_KEYS)}, not {', '.join(unknown)}.")
     for key, choices in _DATA_CHOICES.items():  # timm would accept others, until someone predicts

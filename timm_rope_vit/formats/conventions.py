@@ -44,11 +44,14 @@ class Request:
             return
         unsaid = f"This file, in the format of {found.name}, does not record its {' or '.join(unstated)}"
         remedy = "Pass the values that it was trained with"
-        remedy += ', or rope="none" if it has no RoPE' * ("rope_theta" in unstated and not found.model_types)
-        remedy += ", or give its folder to timm_rope_vit.convert" * bool(found.model_types)
+        if found.model_types:
+            remedy += ", or give its folder to timm_rope_vit.convert"
+        elif "rope_theta" in unstated:
+            remedy += ', or rope="none" if it has no RoPE'
         if unstated == relevant and not self._is_built_like_the_tag():
             raise ValueError(f"{unsaid}, and it is not built like any published {self.name}. {remedy}.")
-        assumed = ", ".join(f"{key}={args[key]!r}" for key in ["rope"] * ("rope_theta" in unstated) + unstated)
+        shown = ["rope", *unstated] if "rope_theta" in unstated else unstated
+        assumed = ", ".join(f"{key}={args[key]!r}" for key in shown)
         warnings.warn(f"{unsaid}. Assuming {assumed}; the outputs are wrong if that is untrue. {remedy}.", stacklevel=2)
 
     def _is_published(self, cfg: dict[str, Any]) -> bool:

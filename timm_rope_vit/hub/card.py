@@ -101,7 +101,8 @@ def _input_facts(model: Any) -> dict[str, str]:
             "Input": f"the whole image in its own shape, resized to at most {max_seq_len} patches of {tall} x {wide} "
             f"pixels (NaFlex). Tools that read only the config crop it to {sides} instead, and may score differently."
         }
-    return {f"Input (channels, {'depth, ' * (len(shape) == 4)}height, width)": sides}
+    axes = "depth, height, width" if len(shape) == 4 else "height, width"
+    return {f"Input (channels, {axes})": sides}
 
 
 def _fenced(text: str, language: str) -> str:

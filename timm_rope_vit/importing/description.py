@@ -47,7 +47,8 @@ def _closest_entrypoint(backbone: str, args: Args) -> str:
         family = f"{backbone}_relbias"
     else:
         family = f"{backbone}_rope_{'axial' if args['rope'] == 'axial' else 'mixed'}"
-        family += "_ape" * (backbone == "vit" and args["abs_pos"])
+        if backbone == "vit" and args["abs_pos"]:
+            family += "_ape"
 
     def distance(name: str) -> tuple[int, int]:
         preset = ENTRYPOINTS[name][1]

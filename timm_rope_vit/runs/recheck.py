@@ -77,10 +77,11 @@ def _gaps(data: RunData) -> list[str]:
             "score leaves them out and nothing was written. Correct the class map and save it without a byte-order "
             "mark, or run `timm-rope-vit prepare`; then train again. --no-check exports it anyway, with no score."
         )
-    gaps = [f"The run had no training images of {_some(untrained)}, so the score says nothing of that."] * bool(
-        untrained
-    )
-    gaps += [f"The run and its score leave out the images of {_some(ignored)}."] * bool(ignored)
+    gaps = []
+    if untrained:
+        gaps.append(f"The run had no training images of {_some(untrained)}, so the score says nothing of that.")
+    if ignored:
+        gaps.append(f"The run and its score leave out the images of {_some(ignored)}.")
     for gap in gaps:
         warnings.warn(gap, stacklevel=2)
     return gaps

@@ -59,7 +59,8 @@ def read_preprocessing(saved: Config | None, model_type: str, input_size: tuple[
 
     cfg, lacking = _geometry(config, input_size[1:])
     lacking += [f"{flag}=true" for flag in ("do_pad", "use_square_size") if config.get(flag)]
-    lacking += [f"the processor {declared}"] * (name not in _PROCESSORS)
+    if name not in _PROCESSORS:
+        lacking.append(f"the processor {declared}")
     cfg |= {"input_size": (input_size[0], *cfg["input_size"]), "interpolation": _INTERPOLATIONS[config["resample"]]}
     if lacking:
         _warn(
