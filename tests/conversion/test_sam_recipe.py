@@ -13,10 +13,10 @@ from support import ROOT
 from torch.testing import assert_close
 from transformers_models import small_sam
 
-from timm_rope_vit import convert, speed_up_sam
+from timm_rope_vit import convert, sam_processor, speed_up_sam
 
 pytestmark = pytest.mark.ci
-MASKS, SHAPES, LORA = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sam.md").read_text(), re.DOTALL)
+MASKS, SMALLER, LORA = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sam.md").read_text(), re.DOTALL)
 NAME = "facebook/sam-vit-base"
 
 
@@ -30,16 +30,21 @@ def iou(a, b):
 
 
 @torch.no_grad()
-def test_real_weights_give_the_same_masks_and_put_them_in_the_same_place_at_other_shapes():
-    Image.fromarray(load_sample_image("flower.jpg")).save("photo.jpg")
-    exec(MASKS + SHAPES, page := {"__name__": "snippets"})
-    page["sam"] = transformers.SamModel.from_pretrained(NAME)
-    expected = page["masks_at"]([320, 210], transformers.SamProcessor.from_pretrained(NAME))
-    assert 0.01 < expected.float().mean() < 0.5
-    assert (page["masks"] != expected).sum() <= 1e-5 * expected.numel()  # a logit at zero may round either way
-    flower = expected.sum(dim=(2, 3)).argmax()
-    assert iou(page["unpadded_masks"], expected)[0, flower] > 0.95
-    assert iou(page["smaller_masks"], expected)[0, flower] > 0.9
+def test_real_weights_give_the_stock_masks_up_to_the_edge_and_at_another_size():
+    photo = Image.fromarray(load_sample_image("china.jpg")[:360])
+    photo.save("photo.jpg")
+    exec(MASKS + SMALLER, page := {"__name__": "snippets"})
+    stock, processor = transformers.SamModel.from_pretrained(NAME), transformers.SamProcessor.from_pretrained(NAME)
+    inputs = processor(Image.open("photo.jpg"), input_boxes=[[page["box"]]], return_tensors="pt")
+    logits = stock(**inputs, multimask_output=False).pred_masks
+    (expected,) = processor.post_process_masks(logits, inputs["original_sizes"], inputs["reshaped_input_sizes"])
+    assert 0.05 < expected.float().mean() < 0.5 and expected[..., -10:, :].any()  # it reaches the padded edge
+    assert iou(page["masks"], expected) > 0.99
+    assert iou(page["smaller_masks"], expected) > 0.95
+
+    square = {"height": 512, "width": 512}
+    by_hand = transformers.SamProcessor.from_pretrained(NAME, do_pad=False, size={"longest_edge": 512}, pad_size=square)
+    assert torch.equal(page["masks_in"](page["box"], by_hand), page["smaller_masks"])
 
 
 @torch.no_grad()
@@ -50,24 +55,28 @@ def test_the_named_encoder_is_transformers_own():
     assert_close(converted.state_dict(), named.state_dict(), rtol=0, atol=0)
     for key in ("architecture", "input_size", "crop_mode", "crop_pct", "interpolation", "mean", "std", "license"):
         assert converted.pretrained_cfg[key] == pytest.approx(named.pretrained_cfg[key]), key
-    sam, strip = speed_up_sam(transformers.SamModel.from_pretrained(NAME)), torch.randn(1, 3, 48, 1024)
-    assert_close(converted.forward_features(strip), sam.get_image_embeddings(strip), rtol=0, atol=1e-3)
+    # The stock size would be slow, and both encoders stretch their positions alike.
+    sam, x = speed_up_sam(transformers.SamModel.from_pretrained(NAME)), torch.randn(1, 3, 224, 224)
+    assert_close(named.eval().forward_features(x), sam.get_image_embeddings(x), rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("do_pad", [True, False])
-def test_the_pipeline_finds_masks(do_pad):
-    photo, size = Image.fromarray(load_sample_image("flower.jpg")).reduce(8), {"height": 20, "width": 20}
-    options = {"points_per_crop": 2, "pred_iou_thresh": 0, "stability_score_thresh": 0}
+@pytest.mark.parametrize("crops_n_layers", [0, 1])
+def test_the_pipeline_finds_the_masks_that_it_finds_with_padding(crops_n_layers):
+    """The photo and its crops lack less than the margin, so skipping the padding changes nothing."""
+    photo = Image.fromarray(load_sample_image("flower.jpg")[:, :500]).reduce(8)
+    options = {"points_per_crop": 2, "pred_iou_thresh": 0, "stability_score_thresh": 0, "crops_nms_thresh": 1}
+    transformers.SamImageProcessor().save_pretrained("stock")
+    unpadded = sam_processor("stock", 32).image_processor
+    padded = transformers.SamImageProcessor(size={"longest_edge": 32}, pad_size={"height": 32, "width": 32})
+    sam = speed_up_sam(small_sam())
 
-    def generate(sam, do_pad):
-        processor = transformers.SamImageProcessor(size={"longest_edge": 20}, pad_size=size, do_pad=do_pad)
-        return transformers.pipeline("mask-generation", sam, image_processor=processor)(photo, **options)["masks"]
+    def generate(processor):
+        pipeline = transformers.pipeline("mask-generation", sam, image_processor=processor)
+        return pipeline(photo, crops_n_layers=crops_n_layers, **options)["masks"]
 
-    theirs = small_sam()
-    masks = generate(speed_up_sam(copy.deepcopy(theirs)), do_pad)
+    masks = generate(unpadded)
     assert {mask.shape for mask in masks} == {photo.size[::-1]}
-    if do_pad:
-        assert_close(masks, generate(theirs, do_pad))
+    assert_close(masks, generate(padded))
 
 
 def test_lora_learns_what_it_would_in_stock_sam_and_loads_there():

@@ -13,4 +13,4 @@ class SamImageProcessor(transformers.SamImageProcessor):
     def pad(self, images: list[Tensor], pad_size: SizeDict | None = None, *args: Any, **kwargs: Any) -> Any:
         """Photos are padded only to one another's shape. Segmentation maps keep their square, as `pred_masks` do."""
         are_photos = pad_size == self.pad_size
-        return super().pad(images, None if are_photos else pad_size, *args, **kwargs)
+        return super().pad(images, None if are_photos else pad_size, *args, **kwargs)  # type: ignore[arg-type]

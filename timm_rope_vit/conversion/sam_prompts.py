@@ -68,7 +68,8 @@ class SamModel(stock.SamModel):
         size: int | None = None,
     ) -> tuple[Tensor | None, Tensor]:
         """With the processor's `size`, the embeddings are final, and may be sliced, joined or moved."""
-        side = None if size is None else size // self.vision_encoder.config.patch_size
+        patch, _ = self.vision_encoder.patch_embed.projection.stride
+        side = None if size is None else size // patch
         return self.prompt_encoder(input_points, input_labels, input_boxes, input_masks, side)
 
 

@@ -31,9 +31,9 @@ def speed_up_sam(sam: Sam) -> Sam:
 
     if isinstance(sam, sam_prompts.SamModel):
         return sam
-    model: Any = sam
-    if type(model) is not transformers.SamModel:
+    if type(sam) is not transformers.SamModel:
         raise ValueError(f"speed_up_sam takes transformers' SamModel, unwrapped, not a {type(sam).__name__}.")
+    model: Any = sam
     encoder = model.vision_encoder
     classes: dict[nn.Module, type[nn.Module]] = {
         model: sam_prompts.SamModel,
