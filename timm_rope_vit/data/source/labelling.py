@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from ..finding import HIDDEN, Skip, find_images
 from ..labels import class_name
+from .class_folders import read_folders
 from .columns import column_named, columns_like, label_columns, labels_in, several_labels
 from .discovery import check_agrees_with_folders, find_tables, flags_for_labels
 from .groups import Groups
 from .marks import Marks
 from .reading import Reading, listed
-from .structure import Folder, Tree, read_folders
+from .structure import Folder, Tree
 from .table import Table
 
 _MAX_UNMATCHED_SHARE = 0.25

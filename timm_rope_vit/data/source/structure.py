@@ -1,4 +1,4 @@
-"""Read from a download's folders which are wrappers, which are splits and which are classes."""
+"""Read from a download's folders which are wrappers and which are splits."""
 
 import re
 from collections import Counter, defaultdict
@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-from ...system.shell import join
-from .reading import Reading, listed
-from .split_names import SplitNames, split_named, strictest
+from .split_names import SplitNames, strictest
 
 Folder = tuple[str, ...]  # the names from the source down
 
@@ -97,90 +95,3 @@ class Tree:
                 doubts |= {(*parent, name): (name, trained[0]) for name in children if name not in splits}
         prefixes = ((folder, folder[:depth]) for folder in self.sizes for depth in range(1, len(folder) + 1))
         return {folder: doubts[prefix] for folder, prefix in prefixes if prefix in doubts}
-
-
-def read_folders(tree: Tree, reading: Reading, table_flags: str | None) -> tuple[dict[Folder, int], dict[Folder, str]]:
-    """For each folder of images in a class, the level of that class; and the split, where the structure shows one.
-
-    `table_flags` would take the labels from the source's own tables. Folders within a class belong to it, whereas
-    train.py makes them classes.
-    """
-    top, given = tree.unwrapped(), reading.class_level
-    splits = tree.splits(reading.split_names) if given is None or given > len(top) + 1 else {}
-    roots = {root: len(tree.unwrapped(root)) + 1 for root in splits or [top]}
-    levels, marks = {}, {}
-    members: defaultdict[Folder, list[Folder]] = defaultdict(list)
-    for folder in tree.sizes:
-        root = folder[: len(top) + 1] if folder[: len(top) + 1] in roots else top
-        if root != top:
-            marks[folder] = splits[root]
-        level = given or roots.get(root)
-        if level and len(folder) >= level and folder[level - 1].strip():
-            levels[folder] = level
-            members[root].append(folder)
-    if given is None:
-        for root in (root for root in roots if splits.get(root, "train") == "train"):
-            _check_one_reading(tree, members[root], roots[root], not splits, reading, table_flags)
-    return levels, marks
-
-
-def _check_one_reading(
-    tree: Tree, folders: list[Folder], level: int, may_be_splits: bool, reading: Reading, table_flags: str | None
-) -> None:
-    """Stop unless the names at `level` of these folders can only be classes."""
-    classes = sorted({folder[level - 1] for folder in folders})
-    place = tree.source.joinpath(*folders[0][: level - 1]) if folders else tree.source
-    with_table = f"{table_flags or '--labels FILE'} if a table has the labels"
-    if len(classes) < 2 and table_flags:
-        raise ValueError(f"The images in {place} are not in a folder per class. Pass {with_table}.")
-
-    held_out = [name for name in classes if split_named(name) in ("validation", "test")] if may_be_splits else []
-    inner = _inner_levels(folders, level, reading)
-    may_be_labelled_by_table = table_flags and "train" in map(split_named, classes)
-    if not (held_out or inner or may_be_labelled_by_table):
-        return
-    readings = [f"--class-level {level} if the classes are {listed(classes)}"]
-    for depth, names in inner.items():
-        readings.append(f"--class-level {depth} if they are {listed(names)}")
-    if inner and reading.group_level is None:
-        depth = min(inner)
-        if len(inner[depth]) <= len(classes):  # the fewer names are the likelier classes
-            flags, groups = f"--class-level {depth} --group-level {level}", classes
-        else:
-            flags, groups = f"--group-level {depth}", inner[depth]
-        readings.append(f"{flags} if each of {listed(groups)} is one patient or scene")
-    for name in held_out:
-        if "train" not in map(split_named, classes):
-            readings.append(f"{join(['--test', name])} if that folder is no class, and holds test images")
-    if inner and may_be_splits and not held_out:
-        sizes: Counter[str] = Counter()
-        for folder in folders:
-            sizes[folder[level - 1]] += tree.sizes[folder]
-        largest = max(classes, key=lambda name: (split_named(name) == "train", sizes[name]))
-        readings.append(
-            f"{join(['--train', largest])} if that folder holds the classes, and the others are for testing"
-        )
-    if table_flags or not inner:
-        readings.append(with_table)
-    raise ValueError(f"The folders in {place} have more than one reading. Pass {'; or '.join(readings)}.")
-
-
-def _inner_levels(folders: list[Folder], class_level: int, reading: Reading) -> dict[int, list[str]]:
-    """The levels within the classes that could be classes themselves, with their names."""
-    found: dict[int, list[str]] = {}
-    for level in range(class_level + 1, max(map(len, folders), default=0) + 1):
-        reaching = [folder for folder in folders if len(folder) >= level and not _is_split(folder[level - 1], reading)]
-        pairs = {(folder[class_level - 1], folder[level - 1]) for folder in reaching}
-        uses = Counter(name for _, name in pairs)
-        if level == reading.group_level or all(map(names_a_group, uses)):
-            continue
-        divided = [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]
-        is_repeated = sum(count > 1 for count in uses.values()) > 1
-        is_complete = len(reaching) == len(folders) or bool(found)
-        if is_repeated or (divided and is_complete) or "train" in map(split_named, divided):
-            found[level] = sorted(uses)
-    return found
-
-
-def _is_split(name: str, reading: Reading) -> bool:
-    return bool(reading.split_names.among([name]))
