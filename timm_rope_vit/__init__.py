@@ -1,6 +1,5 @@
 """ViT and Swin with 2D RoPE or a relative position bias. Importing this package registers them with timm."""
 
-from .conversion.speed_up import sam_processor, speed_up_sam
 from .data.images import read_image
 from .data.padding import pad_batch
 from .distillation.distil import distil
@@ -14,6 +13,7 @@ from .layers.registry import EncodingSpec, register_encoding
 from .layers.rope import AxialRope, MixedRope
 from .models import entrypoints as _entrypoints  # noqa: F401
 from .ops.backend import set_attention_backend
+from .sam.speed_up import sam_processor, speed_up_sam
 
 __all__ = [
     "Attention",

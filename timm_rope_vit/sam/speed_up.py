@@ -27,7 +27,7 @@ def speed_up_sam(sam: Sam) -> Sam:
     _require_transformers()
     import transformers
 
-    from . import sam_encoder, sam_prompts
+    from ..conversion import sam_encoder, sam_prompts
 
     if isinstance(sam, sam_prompts.SamModel):
         return sam
@@ -66,7 +66,7 @@ def sam_processor(name: str | PathLike[str], size: int = 1024, **loading: Any) -
     _require_transformers()
     import transformers
 
-    from .sam_images import SamImageProcessor
+    from .images import SamImageProcessor
 
     mask_size = size // _MASK_STRIDE
     images = SamImageProcessor.from_pretrained(

@@ -1,0 +1,1 @@
+"""Run transformers' SAM with our attention, at any size and without its padding."""
