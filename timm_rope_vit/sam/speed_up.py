@@ -27,30 +27,30 @@ def speed_up_sam(sam: Sam) -> Sam:
     _require_transformers()
     import transformers
 
-    from ..conversion import sam_encoder, sam_prompts
+    from . import encoder, prompts
 
-    if isinstance(sam, sam_prompts.SamModel):
+    if isinstance(sam, prompts.SamModel):
         return sam
     if type(sam) is not transformers.SamModel:
         raise ValueError(f"speed_up_sam takes transformers' SamModel, unwrapped, not a {type(sam).__name__}.")
     model: Any = sam
-    encoder = model.vision_encoder
+    vision = model.vision_encoder
     classes: dict[nn.Module, type[nn.Module]] = {
-        model: sam_prompts.SamModel,
-        model.prompt_encoder: sam_prompts.PromptEncoder,
-        encoder: sam_encoder.SamVisionEncoder,
-        encoder.patch_embed: sam_encoder.PatchEmbeddings,
+        model: prompts.SamModel,
+        model.prompt_encoder: prompts.PromptEncoder,
+        vision: encoder.SamVisionEncoder,
+        vision.patch_embed: encoder.PatchEmbeddings,
     }
-    for layer in encoder.layers:
-        classes |= {layer: sam_encoder.Layer, layer.attn: sam_encoder.Attention}
+    for layer in vision.layers:
+        classes |= {layer: encoder.Layer, layer.attn: encoder.Attention}
     if any("forward" in vars(module) or not isinstance(module, cls.__bases__) for module, cls in classes.items()):
         raise ValueError("This SAM is patched or wrapped, as by a device_map. Load it plainly, and speed it up first.")
     with torch.device("meta"):  # transformers learns which outputs a class records when it first builds one
-        sam_prompts.SamModel(copy.deepcopy(model.config))
-        sam_encoder.SamVisionEncoder(copy.deepcopy(encoder.config))
+        prompts.SamModel(copy.deepcopy(model.config))
+        encoder.SamVisionEncoder(copy.deepcopy(vision.config))
     for module, cls in classes.items():
         module.__class__ = cls
-    fit = partial(sam_prompts.fit_decoder_inputs, model.prompt_encoder, model.shared_image_embedding)
+    fit = partial(prompts.fit_decoder_inputs, model.prompt_encoder, model.shared_image_embedding)
     model.mask_decoder.register_forward_pre_hook(fit, with_kwargs=True)
     return sam
 
