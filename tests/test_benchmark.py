@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from cases import LARGE
 from counts import count
+from support import ROOT
 from workloads import Workload
 
 
@@ -23,13 +24,20 @@ def test_what_a_gpu_would_launch_and_move(train):
     assert max(ratios("swin_rope_mixed_tiny", "swin_tiny_patch4_window7_224", train=train)) < 1
 
 
+def manuals_counts_on_large_images():
+    """Our rows of that table, each as the operations and GB of inference, and then of training."""
+    table = (ROOT / "docs/performance.md").read_text().partition("GB moved on large images")[2].partition("\n\n")[0]
+    rows = [line.strip("|").split("|") for line in table.splitlines() if line.startswith(("| ours", "| the same"))]
+    return [[tuple(float(n.replace(",", "")) for n in cell.split(", ")) for cell in row[1:]] for row in rows]
+
+
 @pytest.mark.ci
 @pytest.mark.parametrize("train", [False, True])
-@pytest.mark.parametrize(("theirs", "ours"), LARGE)
-def test_large_images_take_few_launches(theirs, ours, train):
-    operations, moved = ratios(ours, theirs, train=train)
-    assert operations <= 3
-    assert moved <= 1.2 or "relbias" not in ours.model
+@pytest.mark.parametrize("row", range(len(LARGE)))
+def test_large_images_launch_and_move_what_the_manual_says(row, train):
+    counted = count(replace(LARGE[row][1], train=train))
+    stated = manuals_counts_on_large_images()[row][train]
+    assert (counted.operations.total(), counted.bytes.total() / 1e9) == pytest.approx(stated, rel=0.03)
 
 
 def test_no_gather_into_windows_is_undone_by_atomic_adds():

@@ -18,7 +18,7 @@ from measure import interleaved, matmul_gflops, peak_memory
 from workloads import ONNX_FOLDER, Workload
 
 from timm_rope_vit import set_attention_backend
-from timm_rope_vit.ops.paths import CPU_HAS_BF16
+from timm_rope_vit.ops.backend import cpu_has_bf16
 
 CUDA_START_LIMIT = 360  # seconds after which no case starts, so that each piece of gpu.sh ends in time
 
@@ -66,7 +66,7 @@ def main() -> None:
     ceilings = [f"{matmul_gflops(args.device, dtype):,.0f}" for dtype in (torch.float32, torch.bfloat16)]
     print(f"{hardware}, torch {torch.__version__}, timm {timm.__version__}.")
     print("Matrix multiply: {} GFLOP/s in float32, {} in bf16. Ratios show their quartiles.\n".format(*ceilings))
-    has_bf16 = on_gpu or CPU_HAS_BF16
+    has_bf16 = on_gpu or cpu_has_bf16()
     if not has_bf16:
         print("This CPU has no native bf16, so those cases are left out.\n")
     if re.search(args.only, "counts") and not on_gpu:

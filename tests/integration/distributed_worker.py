@@ -2,8 +2,8 @@
 
 import copy
 import re
-import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 from support import ROOT, TINY, small
@@ -54,14 +54,11 @@ recipe = re.search(r"## FSDP2.*?```py\n(.*?)```", page, re.DOTALL)[1]
 for name in ("vit_rope_mixed_tiny", "swin_rope_mixed_tiny"):
     model = small(name)
     expected = angles_of(copy.deepcopy(model))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for replica in (copy.deepcopy(model), copy.deepcopy(model).bfloat16()):
-            exec(recipe, {"model": replica})
-            assert_close(angles_of(replica), expected, rtol=0, atol=0)
-        assert not any("RoPE" in str(warning.message) for warning in caught)
+    for replica in (copy.deepcopy(model), copy.deepcopy(model).bfloat16()):
+        exec(recipe, {"model": replica})
+        assert_close(angles_of(replica), expected, rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"fully_shard on each attn\.rope"):
         angles_of(fully_shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16)))
-        assert any("fully_shard on each attn.rope" in str(warning.message) for warning in caught)
     if dist.get_rank() == 0:
         print("exact:", name)
 dist.destroy_process_group()

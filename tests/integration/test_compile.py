@@ -60,3 +60,20 @@ def test_windows_compile_once_for_all_sizes_on_each_side_of_the_split():
 def test_the_gather_of_dynamic_graphs_passes_opcheck(zeroed):
     arguments = (torch.randn(2, 3, 5), torch.tensor([2, 0, 1, 0]), zeroed)
     torch.library.opcheck(torch.ops.timm_rope_vit.gather_rows, arguments)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("name", ["vit_relbias_tiny", "swin_rope_mixed_tiny"])
+def test_a_layout_passes_into_checkpointed_and_separately_compiled_blocks(name):
+    shape = {"depths": [4], "num_heads": [2]} if name.startswith("swin") else {"window_size": 3}
+    model, x = small(name, **shape).train(), torch.randn(2, 3, 19, 26)
+    model.set_grad_checkpointing()
+    assert_matches_eager(torch.compile(model, backend="aot_eager", fullgraph=True), model, x)
+
+    model.set_grad_checkpointing(False)
+    expected, counter = model(x), CompileCounterWithBackend("eager")
+    for info in model.describe_blocks():
+        info.block.compile(backend=counter, fullgraph=True)
+    for _ in range(2):
+        assert_close(model(x), expected, rtol=1e-3, atol=1e-4)
+    assert counter.frame_count <= 2  # equal blocks share a graph, and a Swin's are plain or shifted

@@ -128,13 +128,13 @@ def batches(design, has_values):
         yield {"x": x.detach(), "keep_indices": torch.rand(len(x), 49).argsort()[:, :20]}
 
 
-@pytest.mark.parametrize("in_parts", [False, True])
+@pytest.mark.parametrize("in_chunks", [False, True])
 @pytest.mark.parametrize("design", DESIGNS)
-def test_every_design_batch_and_precision(device, design, in_parts, monkeypatch):
-    if in_parts and device == "meta" and design not in ("table", "windows", "sam"):
-        pytest.skip("meta kernels are slow, and these three make every kind of part")
-    if in_parts:
-        monkeypatch.setattr("timm_rope_vit.ops.paths.BUDGET", 2**12 if device == GPU else 2**15)
+def test_every_design_batch_and_precision(device, design, in_chunks, monkeypatch):
+    if in_chunks and device == "meta" and design not in ("table", "windows", "sam"):
+        pytest.skip("meta kernels are slow, and these three make every kind of chunk")
+    if in_chunks:
+        monkeypatch.setattr("timm_rope_vit.ops.fast.plan.BUDGET", 2**12 if device == GPU else 2**15)
     model = model_of(design).to(device)
     for inputs in batches(design, has_values=device == GPU):
         expected, inputs = formula(model, inputs), moved(inputs, device)

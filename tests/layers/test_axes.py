@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 from timm_rope_vit import Attention, AxialRope, DistanceBias, MixedRope, RelativeBias, set_attention_backend
 from timm_rope_vit.layers.bias import DecomposedBias, MlpBias
-from timm_rope_vit.ops.layout import grid_layout
-from timm_rope_vit.ops.tiles import in_overlapping_windows
-from timm_rope_vit.ops.windows import window_layouts
+from timm_rope_vit.layout.layout import Layout, grid_layout
+from timm_rope_vit.layout.tiles import in_overlapping_windows
+from timm_rope_vit.layout.windows import shifted_window_layouts
 
 
 def random_layer(seed, grid, prefix):
@@ -36,11 +36,11 @@ def test_every_path_follows_the_formula_on_one_and_three_axes(seed, monkeypatch)
     expected = oracles.attention(layer, x[0], places, oracles.within_reach(grid, window))[0][None]
     leaves = [x, *layer.parameters()]
     expected = (expected, *gradients(expected, leaves))
-    monkeypatch.setattr("timm_rope_vit.ops.parts._MIN_QUERIES", 4)
-    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_BUDGET", 200)
+    monkeypatch.setattr("timm_rope_vit.ops.fast.chunks._MIN_QUERIES", 4)
+    monkeypatch.setattr("timm_rope_vit.ops.fast.plan.CPU_BUDGET", 200)
     for backend, dense_tokens in (("auto", 600), ("auto", 0), ("math", 600)):
         set_attention_backend(backend)
-        monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_MAX_WHOLE_TOKENS", dense_tokens)
+        monkeypatch.setattr("timm_rope_vit.ops.fast.plan.CPU_MAX_WHOLE_TOKENS", dense_tokens)
         layout = in_overlapping_windows(grid_layout(x, grid, prefix, None, None), window, x)
         actual = layer(x, grid) if window == grid else layer(x, layout=layout)
         assert_close((actual, *gradients(actual, leaves)), expected)
@@ -52,7 +52,7 @@ def test_shifted_windows_on_three_axes_follow_the_formula(seed):
     sides, window = [draw.randint(1, 4) for _ in range(3)], [draw.randint(2, 3) for _ in range(3)]
     layer = random_layer(seed + 3, window, 0)
     x = torch.randn(1, *sides, 24, dtype=torch.float64, requires_grad=True)
-    for shifted, layout in enumerate(window_layouts(x, window, has_table=True)):
+    for shifted, layout in enumerate(shifted_window_layouts(x, window, has_table=True)):
         expected = oracles.window_attention(layer, x[0], window, shifted)[0][None]
         assert_same(layer(x, layout=layout), expected, [x, *layer.parameters()])
 
@@ -63,7 +63,7 @@ def test_shifted_windows_on_three_axes_follow_the_formula(seed):
 def test_channel_pairs_divide_among_the_axes_as_documented(head_dim, axes, pairs):
     ladders = [torch.tensor([100 ** (-t / n) for t in range(n)]) for n in pairs]
     steps = torch.eye(axes).flip(0)  # one column, then one row, then one frame
-    assert_close(AxialRope(head_dim, num_axes=axes)([], steps)[:, 0], torch.block_diag(*ladders))
+    assert_close(AxialRope(head_dim, num_axes=axes)([], Layout([], steps[None]))[0, :, 0], torch.block_diag(*ladders))
 
 
 def free_case(seed):

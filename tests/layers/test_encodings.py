@@ -33,20 +33,21 @@ def test_a_registered_bias_acts_as_a_table_of_its_values(name, size):
     assert_close(torch.jit.script(custom)(x), table(x))
 
 
-@register_encoding("rope", "test-subclass")
-class Subclass(AxialRope):
+@register_encoding("rope", "test-wrapper")
+class Wrapper(torch.nn.Module):
     def __init__(self, spec):
-        super().__init__(spec.head_dim, spec.rope_theta, grid=spec.grid)
+        super().__init__()
+        self.axial = AxialRope(spec.head_dim, spec.rope_theta, grid=spec.grid)
 
     def forward(self, grid):
         height, width = grid
-        return super().forward(grid).view(height * width, 1, -1)
+        return self.axial(grid).view(height * width, 1, -1)
 
 
 @pytest.mark.parametrize("name", ["vit_rope_axial_tiny", "swin_rope_axial_tiny"])
 def test_a_rope_written_for_a_grid_serves_subsets_small_maps_and_fx(name):
-    custom, axial, x = small(name, rope="test-subclass"), small(name), torch.randn(2, 3, 12, 20)
-    axial.load_state_dict(custom.state_dict())
+    custom, axial, x = small(name, rope="test-wrapper"), small(name), torch.randn(2, 3, 12, 20)
+    axial.load_state_dict({key.replace(".axial", ""): value for key, value in custom.state_dict().items()})
     assert_close(custom(x), axial(x))
     assert_close(create_feature_extractor(custom, {"norm": "features"})(x)["features"], axial.forward_features(x))
     if name.startswith("vit"):
@@ -61,8 +62,6 @@ def test_a_name_is_registered_once():
 
 @register_encoding("rel_bias", "test-own-start")
 class OwnStart(Slope):
-    takes_coords = takes_extents = reads_queries = False
-
     def __init__(self, spec):
         super().__init__(spec)
         self.mix = torch.nn.Linear(1, 1)

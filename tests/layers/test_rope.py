@@ -53,3 +53,9 @@ def test_angles_stay_float32(make):
 def test_bad_arguments_are_named(kwargs, message):
     with pytest.raises(ValueError, match=message):
         AxialRope(**{"head_dim": 8} | kwargs)
+
+
+@pytest.mark.parametrize("rope", [AxialRope(16), MixedRope(16, 2)])
+def test_frequencies_that_a_trainer_has_rounded_are_refused(rope):
+    with pytest.raises(ValueError, match=r"fully_shard on each attn\.rope"):
+        torch.func.functional_call(rope, {"freqs": rope.freqs.bfloat16()}, ((40, 50),))

@@ -174,7 +174,13 @@ def test_a_vit_trained_without_rope_is_not_taken_for_one():
 
 
 def test_a_truncated_file_is_refused(tmp_path):
-    torch.save(small(TINY[0]).state_dict(), file := tmp_path / "weights.pth")
-    file.write_bytes(file.read_bytes()[:5000])
-    with pytest.raises((RuntimeError, OSError)):
-        timm.create_model(TINY[0], pretrained=True, pretrained_cfg_overlay={"file": str(file)}, **SMALL_VIT)
+    def load():
+        overlay = {"file": str(file), "num_classes": 5}
+        return timm.create_model(TINY[0], pretrained=True, pretrained_cfg_overlay=overlay, **SMALL_VIT)
+
+    state = small(TINY[0]).state_dict()
+    torch.save(state, file := tmp_path / "weights.pth")
+    assert_close(load().state_dict(), state)
+    file.write_bytes(file.read_bytes()[:2000])
+    with pytest.raises(RuntimeError, match="failed reading zip archive"):
+        load()

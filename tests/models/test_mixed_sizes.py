@@ -35,7 +35,7 @@ def test_logits_and_gradients_in_a_padded_batch(design):
 
 @pytest.mark.parametrize("design", ["table", "alibi", "windows", "sam", "registered"])
 def test_a_padded_batch_in_blocks_and_in_plain_math(design, monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_MAX_WHOLE_TOKENS", 0)
+    monkeypatch.setattr("timm_rope_vit.ops.fast.plan.CPU_MAX_WHOLE_TOKENS", 0)
     model, images = model_of(design), images_of(SIZES)
     for backend in ("auto", "math"):
         set_attention_backend(backend)

@@ -9,10 +9,10 @@ from support import TINY, gradients, sharpen, small
 from torch.testing import assert_close
 
 from timm_rope_vit import Attention, AxialRope, MixedRope, RelativeBias, set_attention_backend
-from timm_rope_vit.ops.attention import attend
-from timm_rope_vit.ops.layout import grid_layout
-from timm_rope_vit.ops.paths import choose
-from timm_rope_vit.ops.position import Position
+from timm_rope_vit.layout.layout import grid_layout
+from timm_rope_vit.ops.bias import Position
+from timm_rope_vit.ops.dispatch import attend
+from timm_rope_vit.ops.fast.plan import choose_plan
 
 NAMES = ["auto", "sdpa", "xformers", "math"]
 
@@ -61,7 +61,7 @@ def test_scale_bias_mask_and_dtype_mean_the_same(backend, device, mask_type, dty
 
 @pytest.mark.parametrize("name", ["vit_relbias_tiny", "swin_rope_mixed_tiny"])
 def test_a_cpu_with_native_bf16_trains_to_the_same_gradients(name, monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_HAS_BF16", True)
+    monkeypatch.setattr("timm_rope_vit.ops.fast.plan.cpu_has_bf16", lambda: True)
     model, x = small(name), torch.randn(2, 3, 18, 27)
     with torch.autocast("cpu", torch.bfloat16):
         mixed = model(x)
@@ -114,7 +114,9 @@ def test_models_agree_with_plain_math(backend, device, name):
 @pytest.mark.parametrize(("batch", "heads"), [(66_000, 1), (1, 66_000)])
 @pytest.mark.parametrize("shared_mask", [False, True])
 def test_more_batches_or_heads_than_a_cuda_grid_holds(device, batch, heads, shared_mask, monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.ops.attention.choose", lambda facts: choose(facts._replace(device="cuda")))
+    monkeypatch.setattr(
+        "timm_rope_vit.ops.fast.attention.choose_plan", lambda facts: choose_plan(facts._replace(device="cuda"))
+    )
     q, k, v = torch.randn(3, batch, 2, heads, 8, device=device)
     mask = torch.randn(1 if shared_mask else batch, heads, 2, 2, device=device)
     weights = (0.5 * torch.einsum("bqhd,bkhd->bhqk", q, k) + mask).softmax(-1)
@@ -127,7 +129,7 @@ def test_more_batches_or_heads_than_a_cuda_grid_holds(device, batch, heads, shar
     "position", [{}, {"rope": None}, {"rel_bias": None}, {"rope": AxialRope(16), "rel_bias": None}]
 )
 def test_a_hessian_vector_product_equals_the_formulas(backend, device, position, blocks, monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_MAX_WHOLE_TOKENS", 0 if blocks else 600)
+    monkeypatch.setattr("timm_rope_vit.ops.fast.plan.CPU_MAX_WHOLE_TOKENS", 0 if blocks else 600)
     attn, x, places = layer(**copy.deepcopy(position)), torch.randn(1, 13, 32), oracles.grid_places(3, 4, 1)
     exact, directions = copy.deepcopy(attn).double(), [torch.randn_like(p) for p in attn.parameters()]
 
@@ -172,15 +174,15 @@ def test_a_backend_that_cannot_run_says_why(monkeypatch):
 
 
 @pytest.mark.parametrize(("grid", "prefix"), [((5, 7), 0), ((7, 3), 2), ((1, 9), 1), ((6, 1), 1)])
-def test_bias_in_parts_follows_the_formula(backend, device, monkeypatch, grid, prefix):
-    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_MAX_WHOLE_TOKENS", 0)
+def test_bias_in_chunks_follows_the_formula(backend, device, monkeypatch, grid, prefix):
+    monkeypatch.setattr("timm_rope_vit.ops.fast.plan.CPU_MAX_WHOLE_TOKENS", 0)
     for name, value in (
-        ("paths.BUDGET", 1),
-        ("paths.CPU_BUDGET", 1),
-        ("parts._MIN_QUERIES", 8),
-        ("parts._MIN_ROWS", 2),
+        ("plan.BUDGET", 1),
+        ("plan.CPU_BUDGET", 1),
+        ("chunks._MIN_QUERIES", 8),
+        ("chunks._MIN_ROWS", 2),
     ):
-        monkeypatch.setattr(f"timm_rope_vit.ops.{name}", value)
+        monkeypatch.setattr(f"timm_rope_vit.ops.fast.{name}", value)
     bias = RelativeBias(2, grid, prefix=prefix > 0)
     attn = sharpen(Attention(32, 2, num_prefix_tokens=prefix, rope=MixedRope(16, 2), rel_bias=bias))
     exact, places = copy.deepcopy(attn).double(), oracles.grid_places(*grid, prefix)
@@ -201,7 +203,7 @@ def test_bias_in_parts_follows_the_formula(backend, device, monkeypatch, grid, p
 @pytest.mark.parametrize("rel_bias", ["none", "table", "decomposed"])
 def test_overlapping_windows_agree_with_plain_math(backend, device, monkeypatch, rel_bias, split):
     for name in ("BUDGET", "CPU_BUDGET", "CPU_MAX_WHOLE_TOKENS") if split else ():
-        monkeypatch.setattr(f"timm_rope_vit.ops.paths.{name}", 8)
+        monkeypatch.setattr(f"timm_rope_vit.ops.fast.plan.{name}", 8)
     model = small(TINY[1], depth=1, window_size=3, rel_bias=rel_bias).to(device)
     x, sizes = torch.randn(2, 3, 18, 27, device=device), [(18, 27), (9, 20)]
     actual = model(x, image_sizes=sizes)

@@ -20,7 +20,7 @@ from ..formats.notes import write_note
 from ..hub.folder import model_arguments
 from ..importing.convert import convert
 from ..layers.checks import Size
-from ..ops.paths import CPU_HAS_BF16
+from ..ops.backend import cpu_has_bf16
 from ..system.devices import usable_device
 from .agreement import agreement, loss_of, lowest_cosine, outputs_of
 from .progress import announce, with_progress
@@ -187,7 +187,7 @@ def _batches(crops: Crops, numbers: range, size: int, device: torch.device) -> I
 def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and CPU_HAS_BF16
+    return device.type == "cpu" and cpu_has_bf16()
 
 
 def _report(student: Any, before: dict[str, float], after: dict[str, float]) -> None:

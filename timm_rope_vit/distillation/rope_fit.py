@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..layers.rope import axial_frequencies
-from ..ops.grid import grid_offsets
+from ..layout.grid import grid_offsets
 from .student import new_student
 from .table_fit import fit_tables
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.layout import grid_layout
-from ..ops.offsets import pair_entries
+from ..layout.layout import grid_layout
+from ..layout.offsets import table_index
 
 _ROUNDS = 12
 _FLOOR = 1e-6  # of the weight on an offset, so that one which nobody attends to gets a finite bias
@@ -19,7 +19,7 @@ _FLOOR = 1e-6  # of the weight on an offset, so that one which nobody attends to
 def fit_tables(student: Any, teacher: Any, images: Tensor) -> None:
     """Iterative scaling, which needs no gradients. Each block is fitted on the outputs of the fitted ones before it."""
     grid = list(student.patch_embed.grid_size)
-    entries = pair_entries(grid_layout(images, grid, student.num_prefix_tokens, None, None)).flatten()
+    entries = table_index(grid_layout(images, grid, student.num_prefix_tokens, None, None)).flatten()
     targets: dict[int, Tensor] = {}
 
     def by_entry(weights: Tensor) -> Tensor:

@@ -23,11 +23,11 @@ from ..importing.describe import describe
 from ..importing.description import Description
 from ..importing.timm_parts import carried_cfg
 from ..importing.verify import excess_error, other_size
+from ..layers.saved_sizes import saved_size
 from ..models.arguments import VitArguments
 from ..models.backbone import Backbone
 from ..models.features import Features
 from ..ops.resample import resample_table
-from ..own_format import saved_size
 
 _POOLS = ("", "token", "avg", "avgmax", "max", "map")
 # A class, the poolings that it has, and a name for it. A config cannot set a norm's eps, so some have a second name.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..own_format import size_buffer
+from ..layers.saved_sizes import size_buffer
 from .format import State
 
 SLOTS = {"rope": ".rope.", "rel_bias": ".rel_bias.", "abs_pos": "pos_embed"}  # argument -> what its keys hold

@@ -9,7 +9,7 @@ from timm.models import adapt_input_conv
 from torch import Tensor
 
 from ..layers.patch_embed import resample_kernel
-from ..own_format import size_buffer
+from ..layers.saved_sizes import size_buffer
 from . import FORMATS
 from .changed_encodings import NEUTRAL, SLOTS, keys_of, with_encoding, with_mlp_grids
 from .conventions import Request

@@ -1,6 +1,6 @@
 """SAM's image encoder as timm saves it, and as Meta's own code does."""
 
-from ..own_format import size_buffer
+from ..layers.saved_sizes import size_buffer
 from .format import Args, Format, State, Target
 
 # What every SAM encoder is, whatever its size.

@@ -5,7 +5,7 @@ import re
 import torch.nn.functional as F
 
 from ..layers.checks import as_size
-from ..own_format import size_buffer
+from ..layers.saved_sizes import size_buffer
 from .format import Args, Format, Size, State, Target
 from .tensors import DERIVED, TABLE, grid_of_table, grid_of_tokens, pack_projections, unflatten_table
 

@@ -3,7 +3,7 @@
 import math
 import re
 
-from ..own_format import size_buffer
+from ..layers.saved_sizes import size_buffer
 from .format import Format, State, Target
 from .tensors import DERIVED, TABLE
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..layers.checks import as_size
 from ..layers.rope import axial_frequencies
-from ..own_format import size_buffer
+from ..layers.saved_sizes import size_buffer
 from .format import Format, Size, State, Target
 from .tensors import DERIVED, TABLE, grid_of_table, grid_of_tokens, pack_projections, unflatten_table
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from ..formats.notes import Cfg
 from ..formats.tensors import STEM, divides
 from ..layers.checks import as_size
+from ..layers.saved_sizes import size_buffer
 from ..models.limits import check_ranges
-from ..own_format import size_buffer
 from .description import Description
 
 _STEM_BIAS = "patch_embed.proj.bias"

@@ -18,10 +18,10 @@ from ..hub.naflex import max_seq_len_of
 from ..hub.training import trained_grid
 from ..hub.usage import input_shape
 from ..layers.checks import as_size
+from ..layers.saved_sizes import saved_size
 from ..models.arguments import VitArguments, WindowSize
 from ..models.backbone import Backbone
 from ..models.swin import windows_per_stage
-from ..own_format import saved_size
 from .channels import with_channels
 from .describe import describe
 from .description import Description

@@ -12,7 +12,7 @@ from ..formats.format import Args, State, Target, require
 from ..formats.sam import SAM, SAM_ARGS
 from ..formats.tensors import TABLE, divides, unflatten_table
 from ..formats.vit import TIMM_MIXED, interleave_halves
-from ..own_format import size_buffer
+from ..layers.saved_sizes import size_buffer
 from .description import Description
 from .timm_parts import NORMS, activation, carried_cfg, only, shared_args
 

@@ -10,9 +10,9 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from ..layers.attention import Attention
+from ..layout.layout import Gather, Layout
 from ..models.backbone import Backbone
 from ..models.evaluating import evaluating
-from ..ops.layout import Layout, Windows
 
 Query = Literal["mean", "class", "all"] | tuple[int, int]
 
@@ -72,7 +72,7 @@ def _recording(layer: Attention, grid: Sequence[int], query: Query, keep: Callab
 
     def reduce(_: nn.Module, args: tuple[Tensor]) -> None:
         layout, weights = call["layout"], args[0]
-        if layout.windows is None or layout.windows.keys is not None:
+        if layout.windows is None:
             keep(_global_map(weights, layout, query))
         else:
             keep(_window_map(weights, layout.windows, grid, query))
@@ -110,10 +110,10 @@ def _global_map(weights: Tensor, layout: Layout, query: Query) -> Tensor:
     return weights[:, :, query[0], query[1]].clone()
 
 
-def _window_map(weights: Tensor, windows: Windows, grid: Sequence[int], query: Query) -> Tensor:
+def _window_map(weights: Tensor, windows: Gather, grid: Sequence[int], query: Query) -> Tensor:
     weights = weights.unflatten(0, (-1, len(windows.token_of_slot)))
-    if windows.empty is not None:  # SAM attends to its padding, which lies off the map
-        weights = weights.masked_fill(windows.empty.view(weights.shape[1], 1, 1, -1), 0.0)
+    if windows.empty_slots is not None:  # SAM attends to its padding, which lies off the map
+        weights = weights.masked_fill(windows.empty_slots.view(weights.shape[1], 1, 1, -1), 0.0)
     # One row per real token, over the slots of its own window. Padding holds weight zero there.
     rows = rearrange(weights, "b window head query key -> b head (window query) key")[:, :, windows.slot_of_token]
     keys = windows.token_of_slot[windows.slot_of_token // weights.shape[-1]]  # (tokens, slots)

@@ -1,21 +1,20 @@
 """Multi-head self-attention, with a slot for a rotation and one for a bias."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from timm.layers import LayerNorm, register_notrace_module, use_fused_attn
 from torch import Tensor, nn
 
-from ..ops.attention import attend, attention_logits
+from ..layout.layout import Layout, free_layout, grid_layout
+from ..layout.tiles import tiles_as_mask
+from ..ops.attention import attention_logits, weighted_sum
 from ..ops.backend import is_math_selected
+from ..ops.bias import Position, position_terms
+from ..ops.dispatch import attend
 from ..ops.gather import into_windows, out_of_windows
-from ..ops.kernels import weighted_sum
-from ..ops.layout import Layout, free_layout, grid_layout, patch_coords
-from ..ops.modes import leaf
-from ..ops.position import Position, position_terms
-from ..ops.tiles import without_tiles
-from .checks import Device
+from ..system.modes import leaf
+from .checks import Device, FactoryKwargs
 from .cosine import Cosine, FixedKeyBias
 from .encoding import angles_of_tokens, angles_on_grid, scripted_grid, table_on_grid
 
@@ -66,16 +65,17 @@ class Attention(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        dd: dict[str, Any] = {"device": device, "dtype": dtype}
+        dd: FactoryKwargs = {"device": device, "dtype": dtype}
         self.num_heads = num_heads
         self.head_dim = head_width(dim, num_heads)
         for encoding in (rope, rel_bias):
-            for name in ("num_heads", "head_dim"):
-                if getattr(encoding, name, own := getattr(self, name)) != own:
+            for name, own in (("num_heads", num_heads), ("head_dim", self.head_dim)):
+                if getattr(encoding, name, own) != own:
                     raise ValueError(f"This attention has {name}={own}; build its {encoding} with the same.")
             if encoding is not None:
                 register_notrace_module(type(encoding))  # a user's encoding need not be traceable by FX
-        self.scale = float(scale) if scale is not None else 1.0 if cosine else self.head_dim**-0.5
+        default_scale = 1.0 if cosine else self.head_dim**-0.5
+        self.scale = default_scale if scale is None else float(scale)
         self.num_prefix_tokens = num_prefix_tokens
         self.fused_attn = use_fused_attn()  # as in timm, false sends the weights through `attn_drop`
         linear = FixedKeyBias if qkv_bias and not learns_key_bias else nn.Linear
@@ -110,25 +110,33 @@ class Attention(nn.Module):
             coords: In place of `grid`, each patch's place, (batch or 1, patches, axes), in a grid's order of axes.
         """
         if layout is None:
-            layout = _own_layout(x, grid, coords, self.num_prefix_tokens, attn_mask, keep_indices)
-        is_fused = self.fused_attn and not is_math_selected()
-        layout = layout if is_fused else without_tiles(layout, x)
-        tokens = _checked(into_windows(x, layout), layout, self.num_heads * self.head_dim)
-        qkv = self.qkv(tokens).unflatten(2, (3, self.num_heads, self.head_dim))
-        if self.q_norm is not None or self.cosine is not None:
-            qkv = self._normalise(qkv)
-        position = self._position(qkv, layout)
-
-        if is_fused:
-            y = attend(qkv, position, layout, self.scale, float(self.attn_drop.p) if self.training else 0.0)
-        else:
-            weights = attention_logits(qkv, position, layout, self.scale).softmax(dim=-1)
-            y = weighted_sum(self.attn_drop(weights), qkv[:, :, 2])
-        return out_of_windows(self.proj_drop(self.proj(self.norm(_join_heads(y, layout)))), layout, x)
+            layout = _layout_of_arguments(x, grid, coords, self.num_prefix_tokens, attn_mask, keep_indices)
+        if layout.windows is None:
+            return self._attend(x, layout)
+        return out_of_windows(self._attend(into_windows(x, layout), layout), layout, x)
 
     def has_table(self) -> bool:
         """Whether a value per offset is added to the logits."""
         return self.rel_bias is not None and not getattr(self.rel_bias, "reads_queries", False)
+
+    def _attend(self, x: Tensor, layout: Layout) -> Tensor:
+        """(sequences, tokens, dim), where a sequence is an image or a window."""
+        shows_weights = not self.fused_attn or is_math_selected()
+        if shows_weights and layout.tiles is not None:
+            layout = tiles_as_mask(layout, x)
+        x = _checked_tokens(x, layout, self.num_heads * self.head_dim)
+        qkv = self.qkv(x).unflatten(2, (3, self.num_heads, self.head_dim))
+        if self.q_norm is not None or self.cosine is not None:
+            qkv = self._normalise(qkv)
+        position = self._position(qkv, layout)
+
+        if shows_weights:
+            weights = attention_logits(qkv, position, layout, self.scale).softmax(dim=-1)
+            y = weighted_sum(self.attn_drop(weights), qkv[:, :, 2])
+        else:
+            y = attend(qkv, position, layout, self.scale, float(self.attn_drop.p) if self.training else 0.0)
+        y = self.norm(_join_heads(y, layout))
+        return self.proj_drop(self.proj(y))
 
     def _normalise(self, qkv: Tensor) -> Tensor:
         q, k, v = qkv.unbind(2)  # each (sequences, tokens, heads, head_dim)
@@ -139,24 +147,34 @@ class Attention(nn.Module):
         return torch.stack((q, k, v), dim=2)
 
     def _position(self, qkv: Tensor, layout: Layout) -> Position:
+        """Ask both slots. Our encodings read the layout, and a user's knows only whole grids."""
         angles: Tensor | None = None
         if self.rope is not None:
             if hasattr(self.rope, "reads_layout"):
-                angles = self.rope(layout.grid, layout.coords, layout.extents, layout.num_prefix)
-            elif torch.jit.is_scripting():  # it cannot pass a module to the adapter
-                angles = angles_of_tokens(self.rope(scripted_grid(layout))[None], layout)
+                angles = self.rope(layout.grid, layout)
             else:
-                angles = angles_of_tokens(angles_on_grid(self.rope, layout), layout)
+                angles = self._users_angles(layout)
         if self.rel_bias is None:
             return position_terms(qkv, layout, angles, None, None, False)
-        elif hasattr(self.rel_bias, "reads_layout"):
-            bias = self.rel_bias(layout.grid, layout.extents, patch_coords(layout))
-        elif torch.jit.is_scripting():
-            bias = self.rel_bias(scripted_grid(layout))
+        if hasattr(self.rel_bias, "reads_layout"):
+            bias = self.rel_bias(layout.grid, layout)
         else:
-            bias = table_on_grid(self.rel_bias, layout)
-        prefix, reads_queries = getattr(self.rel_bias, "prefix", None), getattr(self.rel_bias, "reads_queries", False)
+            bias = self._users_bias(layout)
+        prefix = getattr(self.rel_bias, "prefix", None)
+        reads_queries = getattr(self.rel_bias, "reads_queries", False)
         return position_terms(qkv, layout, angles, bias, prefix, reads_queries)
+
+    def _users_angles(self, layout: Layout) -> Tensor:
+        assert self.rope is not None
+        if torch.jit.is_scripting():  # it cannot pass a module to a function
+            return angles_of_tokens(self.rope(scripted_grid(layout))[None], layout)
+        return angles_of_tokens(angles_on_grid(self.rope, layout), layout)
+
+    def _users_bias(self, layout: Layout) -> Tensor:
+        assert self.rel_bias is not None
+        if torch.jit.is_scripting():
+            return self.rel_bias(scripted_grid(layout))
+        return table_on_grid(self.rel_bias, layout)
 
 
 def head_width(dim: int, num_heads: int) -> int:
@@ -166,12 +184,11 @@ def head_width(dim: int, num_heads: int) -> int:
 
 
 @leaf
-def _own_layout(
+def _layout_of_arguments(
     x: Tensor, grid: list[int] | None, coords: Tensor | None, num_prefix: int, mask: Tensor | None, keep: Tensor | None
 ) -> Layout:
-    if not torch.jit.is_scripting():
-        if isinstance(grid, int):
-            raise ValueError(f"grid needs a side for each axis, such as ({grid},) or ({grid}, {grid}), not {grid}.")
+    if isinstance(grid, int):
+        raise ValueError(f"grid needs a side for each axis, such as ({grid},) or ({grid}, {grid}), not {grid}.")
     if grid is not None and coords is None:
         return grid_layout(x, grid, num_prefix, mask, keep)
     if coords is None:
@@ -182,14 +199,14 @@ def _own_layout(
 
 
 @leaf
-def _checked(x: Tensor, layout: Layout, dim: int) -> Tensor:
+def _checked_tokens(x: Tensor, layout: Layout, dim: int) -> Tensor:
     if torch.jit.is_tracing():
         return x
     if x.ndim != 3 or x.shape[2] != dim:
         raise ValueError(f"Attention takes (batch, tokens, {dim}), not {list(x.shape)}.")
     if x.shape[1] != layout.coords.shape[1]:
         whole = "a " + " x ".join([str(side) for side in layout.grid]) + " grid"
-        patches = whole if layout.is_whole else f"{layout.coords.shape[1] - layout.num_prefix} patches with a place"
+        patches = whole if layout.is_whole_grid else f"{layout.num_patches()} patches with a place"
         raise ValueError(
             f"{x.shape[1]} tokens are not {layout.num_prefix} prefix tokens and {patches}. "
             "Check grid or coords, num_prefix_tokens and keep_indices."
@@ -199,5 +216,8 @@ def _checked(x: Tensor, layout: Layout, dim: int) -> Tensor:
 
 @leaf
 def _join_heads(y: Tensor, layout: Layout) -> Tensor:
-    blind = layout.blind
-    return (y if blind is None else y.masked_fill(blind.transpose(1, 2), 0.0)).flatten(2)
+    """A query that the user's mask leaves no key attends to nothing."""
+    fully_masked = layout.fully_masked
+    if fully_masked is not None:
+        y = y.masked_fill(fully_masked.transpose(1, 2), 0.0)
+    return y.flatten(2)

@@ -1,6 +1,6 @@
 """Relative position biases. Each maps a grid to what it knows of the offsets; `Attention` lays that out.
 
-Given `extents`, each image's own grid in a batch of mixed sizes, each gives one result per image.
+Given the layout of a batch of mixed sizes, each gives one result per image.
 """
 
 import math
@@ -9,13 +9,13 @@ import torch
 from timm.layers import Mlp
 from torch import Tensor, nn
 
-from ..ops.grid import grid_offsets, own_sides
-from ..ops.modes import leaf
-from ..ops.position import as_tables
+from ..layout.grid import grid_offsets, image_sides
+from ..layout.layout import Layout
 from ..ops.resample import resample_offsets, resample_table
-from ..own_format import fit_offsets, fit_table, fit_train_grid, size_buffer
+from ..system.modes import leaf
 from .checks import Device, Size, as_size, axes_of, check_choice
 from .encoding import Encoding
+from .saved_sizes import fit_offsets, fit_table, fit_train_grid, size_buffer
 
 
 class RelativeBias(Encoding):
@@ -52,9 +52,11 @@ class RelativeBias(Encoding):
         self.register_load_state_dict_pre_hook(fit_table)
         self.reset_parameters()
 
-    def forward(self, grid: list[int], extents: Tensor | None = None, coords: Tensor | None = None) -> Tensor:
+    def forward(self, grid: list[int], layout: Layout | None = None) -> Tensor:
         """(heads, 2 height - 1, 2 width - 1), with offset (0, 0) in the middle."""
-        return resample_table(self.table, _checked(grid, len(self.grid), "A bias table"), extents, self.keeps_scale)
+        grid = _checked_grid(grid, len(self.grid), "A bias table")
+        grid_sizes = None if layout is None else layout.grid_sizes
+        return resample_table(self.table, grid, grid_sizes, self.keeps_scale)
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.table, std=0.02)
@@ -102,18 +104,20 @@ class MlpBias(Encoding):
         check_choice("rel_bias_mode", mode, ("cr", "swin"))
         self.num_heads, self.num_axes, self.is_swin = num_heads, num_axes, mode == "swin"
         self.pretrained_grid, self.initial_grid = pretrained_grid, train_grid
-        bias, drop = (True, not self.is_swin), (0.0 if self.is_swin else 0.125, 0.0)
+        bias = (True, not self.is_swin)  # of each of the two layers, as the dropout is
+        drop = (0.0 if self.is_swin else 0.125, 0.0)
         self.mlp = Mlp(num_axes, hidden_dim, num_heads, nn.ReLU, bias=bias, drop=drop, device=device, dtype=dtype)
         self.register_buffer("train_grid", size_buffer(train_grid, device) if train_grid else None)
         self.register_load_state_dict_pre_hook(fit_train_grid)
 
-    def forward(self, grid: list[int], extents: Tensor | None = None, coords: Tensor | None = None) -> Tensor:
+    def forward(self, grid: list[int], layout: Layout | None = None) -> Tensor:
         """(heads, 2 height - 1, 2 width - 1), with offset (0, 0) in the middle."""
-        grid = _checked(grid, self.num_axes, "An MLP bias")
+        grid = _checked_grid(grid, self.num_axes, "An MLP bias")
+        grid_sizes = None if layout is None else layout.grid_sizes
         unit = None if self.pretrained_grid is None else list(self.pretrained_grid)
-        offsets = _log_offsets(grid, extents, unit, self.train_grid, self.is_swin, self.mlp.fc1.weight)
+        offsets = _log_offsets(grid, grid_sizes, unit, self.train_grid, self.is_swin, self.mlp.fc1.weight)
         values = self.mlp(offsets).transpose(1, 2)
-        return as_tables(16 * values.sigmoid() if self.is_swin else values, grid, extents)
+        return as_tables(16 * values.sigmoid() if self.is_swin else values, grid, grid_sizes)
 
     def reset_parameters(self) -> None:
         if self.initial_grid is not None and self.train_grid is not None:
@@ -122,19 +126,25 @@ class MlpBias(Encoding):
 
 @leaf
 def _log_offsets(
-    grid: list[int], extents: Tensor | None, unit: list[int] | None, trained: Tensor | None, is_swin: bool, like: Tensor
+    grid: list[int],
+    grid_sizes: Tensor | None,
+    unit: list[int] | None,
+    trained: Tensor | None,
+    is_swin: bool,
+    like: Tensor,
 ) -> Tensor:
     """The MLP's input, (batch or 1, entries, axes)."""
     offsets = grid_offsets(grid, like.device).to(torch.promote_types(like.dtype, torch.float32))[None]
     if trained is not None and (unit is not None or not is_swin):
-        offsets = offsets * trained.round() / own_sides(grid, extents, like.device)
+        offsets = offsets * trained.round() / image_sides(grid, grid_sizes, like.device)
     if is_swin:
         if unit is not None:
-            sides = own_sides(unit, None, like.device)
+            sides = image_sides(unit, None, like.device)
         else:
-            sides = own_sides(grid, extents, like.device) if trained is None else trained.round()
+            sides = image_sides(grid, grid_sizes, like.device) if trained is None else trained.round()
         offsets = 8 * offsets / (sides - 1).clamp(min=1)
-    return (offsets.sign() * offsets.abs().log1p() / (math.log(8) if is_swin else 1.0)).to(like.dtype)
+    log_of_base = math.log(8) if is_swin else 1.0
+    return (offsets.sign() * offsets.abs().log1p() / log_of_base).to(like.dtype)
 
 
 class DecomposedBias(Encoding):
@@ -158,11 +168,12 @@ class DecomposedBias(Encoding):
         self.columns = nn.Parameter(torch.zeros(2 * width - 1, head_dim, device=device, dtype=dtype))
         self.register_load_state_dict_pre_hook(fit_offsets)
 
-    def forward(self, grid: list[int], extents: Tensor | None = None, coords: Tensor | None = None) -> Tensor:
+    def forward(self, grid: list[int], layout: Layout | None = None) -> Tensor:
         """One vector for each dy, and then for each dx: (2 height - 1 + 2 width - 1, head_dim)."""
-        grid = _checked(grid, 2, "SAM's term")
-        rows = resample_offsets(self.rows, grid, 0, extents, self.keeps_scale)
-        columns = resample_offsets(self.columns, grid, 1, extents, self.keeps_scale)
+        grid = _checked_grid(grid, 2, "SAM's term")
+        grid_sizes = None if layout is None else layout.grid_sizes
+        rows = resample_offsets(self.rows, grid, 0, grid_sizes, self.keeps_scale)
+        columns = resample_offsets(self.columns, grid, 1, grid_sizes, self.keeps_scale)
         return torch.cat((rows, columns), dim=-2)
 
     def reset_parameters(self) -> None:
@@ -179,7 +190,14 @@ class DecomposedBias(Encoding):
 
 
 @leaf
-def _checked(grid: list[int], axes: int, name: str) -> list[int]:
+def as_tables(values: Tensor, grid: list[int], grid_sizes: Tensor | None) -> Tensor:
+    """(batch or 1, heads, entries) as a bias layer returns them: one table, or with `grid_sizes`, one per image."""
+    tables = values.unflatten(2, [2 * side - 1 for side in grid])
+    return tables[0] if grid_sizes is None else tables.expand([grid_sizes.shape[0]] + [-1] * (1 + len(grid)))
+
+
+@leaf
+def _checked_grid(grid: list[int], axes: int, name: str) -> list[int]:
     if len(grid) == 0:
         raise ValueError(f"{name} needs a grid, so it cannot serve coords=. Use RoPE or the distance bias.")
     if len(grid) != axes:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from typing import TypedDict
 
 import torch
 
@@ -9,6 +10,13 @@ Device = torch.device | str | None
 Size = int | Sequence[int]
 
 _MAX_WINDOW_TOKENS = 512 * 512  # Swin-T's bias tables then take 0.6 GB
+
+
+class FactoryKwargs(TypedDict):
+    """What timm calls `dd`."""
+
+    device: Device
+    dtype: torch.dtype | None
 
 
 def check_choice(argument: str, value: object, choices: Collection[object]) -> None:

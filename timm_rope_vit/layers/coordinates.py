@@ -1,14 +1,13 @@
 """What the encodings that work on coordinates share: the rule that makes them, and the training grid."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..own_format import fit_train_grid, size_buffer
 from .checks import Device, check_choice
 from .encoding import Encoding
+from .saved_sizes import fit_train_grid, size_buffer
 
 
 class CoordinateEncoding(Encoding):
@@ -33,7 +32,7 @@ class CoordinateEncoding(Encoding):
             self.initial_grid = grid
             self.train_grid = size_buffer(grid, self.train_grid.device)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CoordinateEncoding":
         def keep_precision(tensor: Tensor) -> Tensor:  # 16-bit frequencies are off by radians across a large grid
             moved = fn(tensor)
             return tensor.to(moved.device, torch.float32) if moved.element_size() < 4 else moved
@@ -45,6 +44,6 @@ def at_least_float32(dtype: torch.dtype | None) -> torch.dtype:
     return torch.promote_types(dtype or torch.get_default_dtype(), torch.float32)
 
 
-def check_rule(rule: str, grid: list[int]) -> None:
-    if rule != "index" and len(grid) == 0:
+def check_has_grid(rule: str, grid: list[int]) -> None:
+    if len(grid) == 0:
         raise ValueError(f'The rule "{rule}" needs a grid. With coords=, use "index", and scale them yourself.')

@@ -1,20 +1,20 @@
 """SwinV2's cosine attention, as a step between q and k and their product."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..ops.modes import leaf
+from ..system.modes import leaf
+from .checks import Device
 
 
 class Cosine(nn.Module):
     """Make each logit the cosine of q and k, times a learned factor per head of at most 100."""
 
-    def __init__(self, num_heads: int, **dd: Any) -> None:
+    def __init__(self, num_heads: int, device: Device = None, dtype: torch.dtype | None = None) -> None:
         super().__init__()
-        self.logit_scale = nn.Parameter(torch.empty(num_heads, 1, **dd))
+        self.logit_scale = nn.Parameter(torch.empty(num_heads, 1, device=device, dtype=dtype))
         self.reset_parameters()
 
     def forward(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..ops.grid import grid_offsets, own_sides
-from ..ops.modes import leaf
-from ..ops.position import as_tables
+from ..layout.grid import grid_offsets, image_sides
+from ..layout.layout import Layout
+from ..system.modes import leaf
+from .bias import as_tables
 from .checks import Device, Size, as_size, axes_of
-from .coordinates import CoordinateEncoding, at_least_float32, check_rule
+from .coordinates import CoordinateEncoding, at_least_float32, check_has_grid
 
 
 class DistanceBias(CoordinateEncoding):
@@ -38,9 +39,9 @@ class DistanceBias(CoordinateEncoding):
         self.register_buffer("slopes", torch.empty(num_heads, device=device, dtype=at_least_float32(dtype)))
         self.reset_parameters()
 
-    def forward(self, grid: list[int], extents: Tensor | None = None, coords: Tensor | None = None) -> Tensor:
-        """A table, as `RelativeBias` gives. If `grid` is empty, (batch or 1, heads, tokens, tokens) for `coords`."""
-        return _bias(self.slopes, grid, extents, coords, self.coords, self.train_grid)
+    def forward(self, grid: list[int], layout: Layout | None = None) -> Tensor:
+        """A table, as `RelativeBias` gives. On free coordinates, (batch or 1, heads, patches, patches)."""
+        return _bias(self.slopes, grid, layout, self.coords, self.train_grid)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -51,14 +52,15 @@ class DistanceBias(CoordinateEncoding):
 
 
 @leaf
-def _bias(
-    slopes: Tensor, grid: list[int], extents: Tensor | None, coords: Tensor | None, rule: str, trained: Tensor | None
-) -> Tensor:
-    check_rule(rule, grid)
-    if len(grid) == 0 and coords is not None:
+def _bias(slopes: Tensor, grid: list[int], layout: Layout | None, rule: str, trained: Tensor | None) -> Tensor:
+    if rule != "index":
+        check_has_grid(rule, grid)
+    if len(grid) == 0 and layout is not None:
+        coords = layout.patch_coords()
         differences = (coords[:, :, None] - coords[:, None]).to(slopes.dtype)
         return -slopes[:, None, None] * torch.linalg.vector_norm(differences, dim=3)[:, None]
+    grid_sizes = None if layout is None else layout.grid_sizes
     offsets = grid_offsets(grid, slopes.device).to(slopes.dtype)[None]  # (1, entries, axes)
     if rule != "index" and trained is not None:
-        offsets = offsets * trained.round() / own_sides(grid, extents, slopes.device)
-    return as_tables(-slopes[:, None] * torch.linalg.vector_norm(offsets, dim=2)[:, None], grid, extents)
+        offsets = offsets * trained.round() / image_sides(grid, grid_sizes, slopes.device)
+    return as_tables(-slopes[:, None] * torch.linalg.vector_norm(offsets, dim=2)[:, None], grid, grid_sizes)

@@ -1,6 +1,7 @@
 """From images, clips or volumes of any size to a map of tokens."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ import torch.nn.functional as F
 from timm.layers import resample_patch_embed
 from torch import Tensor, nn
 
-from ..ops.modes import is_dynamic, is_readable, is_transformed, leaf
-from .checks import Size, as_size, axes_of
+from ..system.modes import current_mode, is_dynamic, is_readable, leaf
+from .checks import Device, Size, as_size, axes_of
 
 
 class PatchEmbed(nn.Module):
@@ -20,14 +21,23 @@ class PatchEmbed(nn.Module):
     """
 
     def __init__(
-        self, img_size: Size, patch_size: Size, in_chans: int, dim: int, norm: nn.Module, pad: bool, **conv: Any
+        self,
+        img_size: Size,
+        patch_size: Size,
+        in_chans: int,
+        dim: int,
+        norm: nn.Module,
+        pad: bool,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.in_chans, self.pad = in_chans, pad
         self.num_axes = 3 if axes_of(patch_size) == 3 else 2
-        self.patch_size: Any = as_size("patch_size", patch_size, self.num_axes)
+        self.patch_size = as_size("patch_size", patch_size, self.num_axes)
         convolution: Any = nn.Conv3d if self.num_axes == 3 else nn.Conv2d
-        self.proj = convolution(in_chans, dim, self.patch_size, self.patch_size, **conv)
+        self.proj = convolution(in_chans, dim, self.patch_size, self.patch_size, bias=bias, device=device, dtype=dtype)
         self.norm = norm
         self.set_input_size(img_size)
 
@@ -40,7 +50,7 @@ class PatchEmbed(nn.Module):
         return getattr(self.proj, "in_channels", self.in_chans)
 
     @torch.jit.ignore
-    def dynamic_feat_size(self, img_size: tuple[int, ...]) -> tuple[int, ...]:
+    def dynamic_feat_size(self, img_size: Sequence[int]) -> tuple[int, ...]:
         """The grid of patches that an image of this size gives."""
         return tuple(_count(side, patch, self.pad) for side, patch in zip(img_size, self.patch_size, strict=True))
 
@@ -66,15 +76,11 @@ def resample_kernel(weight: Tensor, patch_size: tuple[int, ...]) -> Tensor:
 @leaf
 def checked_sizes(image_sizes: Tensor | None, x: Tensor, patch_size: list[int], pad: bool) -> Tensor | None:
     """`image_sizes`, which may also be a list of rows, as a tensor on the device of the padded batch `x`."""
-    if not torch.jit.is_scripting():
-        if isinstance(x, (list, tuple)):
-            raise ValueError(
-                "A model takes one tensor, not a list. Call batch, image_sizes = timm_rope_vit.pad_batch(images), "
-                "and then model(batch, image_sizes=image_sizes)."
-            )
+    if not isinstance(x, Tensor):
+        raise ValueError(_why_no_batch(x))
     if image_sizes is None:
         return None
-    sizes = image_sizes if torch.jit.is_scripting() else _as_tensor(image_sizes)
+    sizes = image_sizes if isinstance(image_sizes, Tensor) else _as_tensor(image_sizes)
     if torch.jit.is_tracing():
         return sizes.to(x.device, torch.long)
     if sizes.is_floating_point() or sizes.dtype == torch.bool or list(sizes.shape) != [x.shape[0], x.ndim - 2]:
@@ -82,7 +88,8 @@ def checked_sizes(image_sizes: Tensor | None, x: Tensor, patch_size: list[int], 
             f"image_sizes must be whole numbers of pixels with the shape ({x.shape[0]}, {x.ndim - 2}), "
             f"one row for each image of the batch {list(x.shape)}. These are {sizes.dtype} of {list(sizes.shape)}."
         )
-    sizes, sides = sizes.long(), list(x.shape[2:])
+    sizes = sizes.long()
+    sides = list(x.shape[2:])
     least = [1 if pad else patch for patch in patch_size]
     fits = torch.stack([(sizes[:, i] >= least[i]) & (sizes[:, i] <= sides[i]) for i in range(len(sides))]).all()
     if not is_readable(fits):
@@ -92,10 +99,19 @@ def checked_sizes(image_sizes: Tensor | None, x: Tensor, patch_size: list[int], 
     return sizes.to(x.device)
 
 
-def _as_tensor(rows: Any) -> Tensor:
+def _why_no_batch(x: object) -> str:
+    if isinstance(x, dict):
+        return "Only the ViTs take a NaFlex batch. Give a Swin padded images and their image_sizes."
+    return (
+        f"A model takes one tensor, not a {type(x).__name__}. For images of several sizes, call "
+        "batch, image_sizes = timm_rope_vit.pad_batch(images), and then model(batch, image_sizes=image_sizes)."
+    )
+
+
+def _as_tensor(rows: Sequence[Any]) -> Tensor:
     """Detection loaders keep each image's size in a tensor of its own, which `torch.as_tensor` cannot join."""
     is_split = isinstance(rows, (list, tuple)) and len(rows) > 0 and isinstance(rows[0], Tensor)
-    return torch.stack(rows) if is_split else torch.as_tensor(rows)
+    return torch.stack(list(rows)) if is_split else torch.as_tensor(rows)
 
 
 @leaf
@@ -103,7 +119,8 @@ def patch_counts(sizes: Tensor | None, patch_size: list[int], pad: bool) -> Tens
     """Each image's grid of patches, (batch, axes)."""
     if sizes is None:
         return None
-    return torch.stack([(sizes[:, i] + (patch - 1 if pad else 0)) // patch for i, patch in enumerate(patch_size)], 1)
+    counts = [(sizes[:, axis] + (patch - 1 if pad else 0)) // patch for axis, patch in enumerate(patch_size)]
+    return torch.stack(counts, dim=1)
 
 
 def _count(side: int, patch: int, pad: bool) -> int:
@@ -131,6 +148,6 @@ def _whole_patches(x: Tensor, channels: int, patch_size: list[int], pad: bool) -
     x = F.pad(x, padding) if dynamic or sum(padding) != 0 else x
     # With channels last, a CPU's convolution writes tokens that need no transposing, and Inductor compiles the
     # backward pass once for all sizes. vmap knows no memory formats.
-    if (x.is_cpu or dynamic) and not is_transformed():
+    if (x.is_cpu or dynamic) and current_mode() != "transform":
         return x.contiguous(memory_format=torch.channels_last if len(sides) == 2 else torch.channels_last_3d)
     return x

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import nn
@@ -35,36 +35,51 @@ class EncodingSpec:
 Factory = Callable[[EncodingSpec], nn.Module]
 FactoryT = TypeVar("FactoryT", bound=Factory)
 
-_factories: dict[str, dict[str, Factory]] = {
-    "rope": {
-        "axial": lambda s: AxialRope(s.head_dim, *_rope_options(s)),
-        "mixed": lambda s: MixedRope(s.head_dim, s.num_heads, *_rope_options(s)),
-    },
-    "rel_bias": {"table": lambda s: RelativeBias(s.num_heads, s.grid, s.num_prefix_tokens > 0, *_table_options(s))},
-}
-# These came after programs could register names, so a program's own encoding of the same name takes their place.
+
+def _axial(spec: EncodingSpec) -> nn.Module:
+    return AxialRope(
+        spec.head_dim, spec.rope_theta, spec.rope_axes, spec.rope_coords, spec.grid, spec.device, spec.dtype
+    )
+
+
+def _mixed(spec: EncodingSpec) -> nn.Module:
+    theta, axes, coords = spec.rope_theta, spec.rope_axes, spec.rope_coords
+    return MixedRope(spec.head_dim, spec.num_heads, theta, axes, coords, spec.grid, spec.device, spec.dtype)
+
+
+def _table(spec: EncodingSpec) -> nn.Module:
+    has_prefix = spec.num_prefix_tokens > 0
+    return RelativeBias(spec.num_heads, spec.grid, has_prefix, spec.device, spec.dtype, spec.coords or "rescaled")
+
+
+def _mlp(spec: EncodingSpec) -> nn.Module:
+    rule_of_the_mode = "rescaled" if spec.rel_bias_mode == "swin" and spec.pretrained_grid is None else "index"
+    return MlpBias(
+        spec.num_heads,
+        spec.rel_bias_dim,
+        spec.rel_bias_mode,
+        spec.pretrained_grid,
+        spec.device,
+        spec.dtype,
+        num_axes=len(spec.grid),
+        train_grid=None if spec.coords in (None, rule_of_the_mode) else spec.grid,
+    )
+
+
+def _alibi(spec: EncodingSpec) -> nn.Module:
+    return DistanceBias(spec.num_heads, spec.rope_coords, spec.grid, spec.device, spec.dtype)
+
+
+def _decomposed(spec: EncodingSpec) -> nn.Module:
+    return DecomposedBias(spec.head_dim, spec.grid, spec.device, spec.dtype, spec.coords or "rescaled")
+
+
+_factories: dict[str, dict[str, Factory]] = {"rope": {"axial": _axial, "mixed": _mixed}, "rel_bias": {"table": _table}}
+# The manual reserves only the names above, so a program's own encoding takes the place of one of these.
 _replaceable: dict[str, dict[str, Factory]] = {
     "rope": {},
-    "rel_bias": {
-        "mlp": lambda s: _mlp_bias(s),
-        "alibi": lambda s: DistanceBias(s.num_heads, s.rope_coords, s.grid, s.device, s.dtype),
-        "decomposed": lambda s: DecomposedBias(s.head_dim, s.grid, *_table_options(s)),
-    },
+    "rel_bias": {"mlp": _mlp, "alibi": _alibi, "decomposed": _decomposed},
 }
-
-
-def _table_options(s: EncodingSpec) -> tuple[Any, ...]:
-    return s.device, s.dtype, s.coords or "rescaled"
-
-
-def _mlp_bias(s: EncodingSpec) -> nn.Module:
-    own_rule = "rescaled" if s.rel_bias_mode == "swin" and s.pretrained_grid is None else "index"
-    options = s.pretrained_grid, s.device, s.dtype, len(s.grid), None if s.coords in (None, own_rule) else s.grid
-    return MlpBias(s.num_heads, s.rel_bias_dim, s.rel_bias_mode, *options)
-
-
-def _rope_options(s: EncodingSpec) -> tuple[Any, ...]:
-    return s.rope_theta, s.rope_axes, s.rope_coords, s.grid, s.device, s.dtype
 
 
 def register_encoding(slot: Literal["rope", "rel_bias"], name: str) -> Callable[[FactoryT], FactoryT]:

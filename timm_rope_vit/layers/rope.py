@@ -2,19 +2,19 @@
 
 import itertools
 import math
-import warnings
 
 import torch
 from torch import Tensor, nn
 
-from ..ops.grid import grid_coords, own_side
-from ..ops.modes import is_eager, leaf
-from ..own_format import fit_freqs
+from ..layout.grid import grid_coords, image_side
+from ..layout.layout import Layout
+from ..system.modes import current_mode, leaf
 from .checks import Device, Size, as_size, axes_of, check_choice
-from .coordinates import CoordinateEncoding, at_least_float32, check_rule
+from .coordinates import CoordinateEncoding, at_least_float32, check_has_grid
+from .saved_sizes import fit_freqs
 
 
-class _Rope(CoordinateEncoding):
+class Rope(CoordinateEncoding):
     """A token's angles are its coordinates times `freqs`, (axes, heads or 1, head_dim / 2), last axis first."""
 
     freqs: Tensor
@@ -32,9 +32,8 @@ class _Rope(CoordinateEncoding):
         num_axes = axes_of(grid) if num_axes is None else num_axes
         # Centered coordinates have no use for a training grid. Its absence keeps their checkpoints,
         # which compute another function, from loading under the other two rules.
-        super().__init__(
-            coords, None if grid is None or coords == "centered" else as_size("grid", grid, num_axes), device
-        )
+        train_grid = None if grid is None or coords == "centered" else as_size("grid", grid, num_axes)
+        super().__init__(coords, train_grid, device)
         if not 0 < theta < math.inf:
             raise ValueError(f"rope_theta must be a positive number, not {theta}.")
         check_choice("rope_axes", axes, ("xy", "yx"))
@@ -42,14 +41,9 @@ class _Rope(CoordinateEncoding):
         self.head_dim, self.theta, self.axes, self.num_axes = head_dim, float(theta), axes, num_axes
         self.register_load_state_dict_pre_hook(fit_freqs)
 
-    def forward(
-        self, grid: list[int], coords: Tensor | None = None, extents: Tensor | None = None, num_prefix: int = 0
-    ) -> Tensor:
-        """Angles, (..., heads or 1, head_dim / 2), of the places `coords`, (..., axes), or of the row-major grid.
-
-        The other arguments are those of a `Layout`.
-        """
-        return _angles(self.freqs, grid, coords, extents, num_prefix, self.coords, self.train_grid)
+    def forward(self, grid: list[int], layout: Layout | None = None) -> Tensor:
+        """Angles, (..., heads or 1, head_dim / 2), of the row-major grid, or of each of the layout's tokens."""
+        return _angles(self.freqs, grid, layout, self.coords, self.train_grid)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -62,7 +56,7 @@ class _Rope(CoordinateEncoding):
         return f"head_dim={self.head_dim}, theta={self.theta}, axes={self.axes}, coords={self.coords}"
 
 
-class AxialRope(_Rope):
+class AxialRope(Rope):
     """Fixed frequencies: each channel pair turns with one axis.
 
     Two axes take half of the pairs each. Of three, columns and rows each take the whole number nearest to a
@@ -95,7 +89,7 @@ class AxialRope(_Rope):
         self.reset_parameters()
 
 
-class MixedRope(_Rope):
+class MixedRope(Rope):
     """Learned frequencies: every pair of every head turns along its own direction.
 
     They start as the axial pattern, turned at random for each head. Keep `freqs` out of weight
@@ -122,62 +116,67 @@ class MixedRope(_Rope):
 
     def initial_freqs(self) -> Tensor:
         along = list(super().initial_freqs())
-        for i, j in itertools.combinations(range(self.num_axes), 2):  # one turn in each plane
-            turn = 2 * math.pi * torch.rand(self.num_heads, 1, device="cpu")
-            cos, sin = turn.cos(), turn.sin()
+        for i, j in itertools.combinations(range(self.num_axes), 2):  # one rotation in each plane
+            angle = 2 * math.pi * torch.rand(self.num_heads, 1, device="cpu")
+            cos, sin = angle.cos(), angle.sin()
             along[i], along[j] = along[i] * cos - along[j] * sin, along[i] * sin + along[j] * cos
         return torch.stack(along).expand(-1, self.num_heads, -1)
 
 
 @leaf
-def _angles(
-    freqs: Tensor,
-    grid: list[int],
-    coords: Tensor | None,
-    extents: Tensor | None,
-    num_prefix: int,
-    rule: str,
-    train_grid: Tensor | None,
-) -> Tensor:
-    check_rule(rule, grid)
-    if freqs.element_size() < 4:
-        _warn_of_rounding()
-        freqs = freqs.float()
-    places = grid_coords(grid, freqs.device) if coords is None else coords
-    if not torch.jit.is_tracing() and places.shape[-1] != freqs.shape[0]:
-        raise ValueError(
-            f"This RoPE has {freqs.shape[0]} axes, but the tokens have {places.shape[-1]}. "
-            f"Build it with num_axes={places.shape[-1]}."
-        )
-    saves_launches = is_eager()  # converters lack `addcmul`, and products that cast their integers
-    if places.is_floating_point() or rule != "index" or not saves_launches:
-        places = places.to(freqs.dtype)
-    angles = places  # replaced on the first turn
-    along_axes, at_axes = freqs.unbind(0), places.unsqueeze(-1).unsqueeze(-1).unbind(-3)
-    for i, along in enumerate(along_axes):
-        axis = len(along_axes) - 1 - i
-        at = at_axes[axis]  # (..., 1, 1)
-        if rule != "index":
-            side = own_side(grid, extents, axis, at.device)
-            side = side[..., None] if at.ndim == 4 else side.flatten()
-            if rule == "centered":
-                at = 2 * math.pi * (2 * (at + 0.5) / side - 1)
-            elif train_grid is not None:
-                at = at * train_grid[axis].round() / side
-        # Broadcast products, because autocast would run a matrix product in 16 bits.
-        if i == 0:
-            angles = at * along
-        else:
-            angles = torch.addcmul(angles, at, along) if saves_launches else angles + at * along
-    if rule == "centered" and num_prefix > 0:  # under the other rules the origin, where they lie, does not turn
-        return angles * (torch.arange(angles.shape[1], device=angles.device) >= num_prefix)[:, None, None]
+def _angles(freqs: Tensor, grid: list[int], layout: Layout | None, rule: str, train_grid: Tensor | None) -> Tensor:
+    coords = grid_coords(grid, freqs.device) if layout is None else layout.coords  # (..., axes)
+    _check_freqs(freqs, coords)
+    saves_launches = current_mode() == "eager"  # converters lack `addcmul`, and products that cast their integers
+    if coords.is_floating_point() or rule != "index" or not saves_launches:
+        coords = coords.to(freqs.dtype)
+    along_axes = list(coords.unsqueeze(-1).unsqueeze(-1).unbind(-3))  # each (..., 1, 1)
+    if rule != "index":
+        along_axes = _by_rule(along_axes, grid, None if layout is None else layout.grid_sizes, rule, train_grid)
+
+    # A sum of broadcast products, because autocast would run a matrix product in 16 bits.
+    freqs_of_axes = freqs.unbind(0)  # the last axis comes first
+    angles = along_axes[-1] * freqs_of_axes[0]
+    for i in range(1, len(freqs_of_axes)):
+        at = along_axes[-1 - i]
+        angles = torch.addcmul(angles, at, freqs_of_axes[i]) if saves_launches else angles + at * freqs_of_axes[i]
+
+    # Under the other rules the origin, where prefix tokens lie, has no angle.
+    if rule == "centered" and layout is not None and layout.num_prefix > 0:
+        is_patch = torch.arange(angles.shape[1], device=angles.device) >= layout.num_prefix
+        return angles * is_patch[:, None, None]
     return angles
 
 
-@torch.compiler.assume_constant_result  # so that it warns while compiling, and breaks no graph
-def _warn_of_rounding() -> None:
-    cause = "RoPE's frequencies were cast to 16 bits, which puts its angles off by tenths of a radian. "
-    warnings.warn(cause + "Under FSDP, first call fully_shard on each attn.rope, with no mp_policy.", stacklevel=2)
+def _by_rule(
+    along_axes: list[Tensor], grid: list[int], grid_sizes: Tensor | None, rule: str, train_grid: Tensor | None
+) -> list[Tensor]:
+    """Indices along each axis as `"rescaled"` or `"centered"` coordinates."""
+    check_has_grid(rule, grid)
+    coords: list[Tensor] = []
+    for axis, at in enumerate(along_axes):
+        side = image_side(grid, grid_sizes, axis, at.device)
+        side = side[..., None] if at.ndim == 4 else side.flatten()
+        if rule == "centered":
+            at = 2 * math.pi * (2 * (at + 0.5) / side - 1)
+        elif train_grid is not None:
+            at = at * train_grid[axis].round() / side
+        coords.append(at)
+    return coords
+
+
+def _check_freqs(freqs: Tensor, coords: Tensor) -> None:
+    if freqs.element_size() < 4:  # `.to` keeps them in float32, so something has replaced them
+        raise ValueError(
+            "RoPE's frequencies were cast to 16 bits, which would put its angles off by tenths of a radian. "
+            "Under FSDP2, first call fully_shard on each attn.rope, with no mp_policy. "
+            "Elsewhere, keep the parameters and buffers in float32, and use autocast."
+        )
+    if not torch.jit.is_tracing() and coords.shape[-1] != freqs.shape[0]:
+        raise ValueError(
+            f"This RoPE has {freqs.shape[0]} axes, but the tokens have {coords.shape[-1]}. "
+            f"Build it with num_axes={coords.shape[-1]}."
+        )
 
 
 def axial_frequencies(head_dim: int, theta: float, axes: str, num_axes: int = 2) -> Tensor:

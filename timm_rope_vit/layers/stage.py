@@ -1,28 +1,36 @@
 """A Swin stage: halve the map, then run blocks in plain and shifted windows by turns."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops.grid import volume, zero_outside
-from ..ops.modes import is_dynamic, leaf
-from ..ops.windows import window_layouts
-from ..own_format import fit_window, size_buffer
+from ..layout.grid import volume, zero_outside
+from ..layout.windows import shifted_window_layouts
+from ..system.modes import is_dynamic, leaf
 from ..system.timm_private import checkpoint
 from .attention import Attention
+from .block import Block
+from .checks import Device
+from .saved_sizes import fit_window, size_buffer
 
 
 class PatchMerging(nn.Module):
     """Halve the height and width of (..., height, width, dim), and double dim. Zeros complete an odd side."""
 
-    def __init__(self, dim: int, norm_layer: Callable[..., nn.Module], post_norm: bool, **dd: Any) -> None:
+    def __init__(
+        self,
+        dim: int,
+        norm_layer: Callable[..., nn.Module],
+        post_norm: bool,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
         self.post_norm = post_norm
-        self.norm = norm_layer((2 if post_norm else 4) * dim, **dd)
-        self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False, **dd)
+        self.norm = norm_layer((2 if post_norm else 4) * dim, device=device, dtype=dtype)
+        self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         x = _stack_neighbours(x)
@@ -31,7 +39,8 @@ class PatchMerging(nn.Module):
 
 @leaf
 def _stack_neighbours(x: Tensor) -> Tensor:
-    leading, (height, width, dim) = list(x.shape[:-3]), x.shape[-3:]
+    leading = list(x.shape[:-3])
+    height, width, dim = x.shape[-3:]
     rows, columns = (height + 1) // 2, (width + 1) // 2
     if is_dynamic([height, width]) or height % 2 == 1 or width % 2 == 1:
         x = F.pad(x, (0, 0, 0, 2 * columns - width, 0, 2 * rows - height))
@@ -41,16 +50,17 @@ def _stack_neighbours(x: Tensor) -> Tensor:
 
 
 @leaf
-def merged_extents(extents: Tensor | None, merges: int) -> Tensor | None:
+def merged_grid_sizes(grid_sizes: Tensor | None, merges: int) -> Tensor | None:
     """Each image's own map after some merges."""
-    if extents is None:
+    if grid_sizes is None:
         return None
-    return torch.cat((extents[:, :-2], (extents[:, -2:] + ((1 << merges) - 1)) // (1 << merges)), dim=1)
+    step = 1 << merges
+    return torch.cat((grid_sizes[:, :-2], (grid_sizes[:, -2:] + (step - 1)) // step), dim=1)
 
 
 class Stage(nn.Module):
     def __init__(
-        self, downsample: nn.Module, blocks: Sequence[Any], window: tuple[int, ...], always_shifts: bool = False
+        self, downsample: nn.Module, blocks: Sequence[Block], window: tuple[int, ...], always_shifts: bool = False
     ) -> None:
         super().__init__()
         self.downsample = downsample
@@ -61,16 +71,17 @@ class Stage(nn.Module):
         self.grad_checkpointing = False
         self.register_load_state_dict_pre_hook(fit_window)
 
-    def forward(self, x: Tensor, extents: Tensor | None = None) -> Tensor:
-        """In a batch of mixed sizes, padding comes and goes as zeros, and `extents` are each image's own result."""
+    def forward(self, x: Tensor, grid_sizes: Tensor | None = None) -> Tensor:
+        """In a batch of mixed sizes, padding comes and goes as zeros, and `grid_sizes` are each image's own result."""
         x = self.downsample(x)
-        layouts = window_layouts(x, list(self.window_size), self.has_table, self.is_cosine, extents, self.always_shifts)
+        window = list(self.window_size)
+        layouts = shifted_window_layouts(x, window, self.has_table, self.is_cosine, grid_sizes, self.always_shifts)
         for i, block in enumerate(self.blocks):
             if self.grad_checkpointing and not torch.jit.is_scripting():
                 x = checkpoint(block, x, layouts[i % 2])
             else:
                 x = block(x, layouts[i % 2])
-        return zero_outside(x, extents, -1)
+        return zero_outside(x, grid_sizes, -1)
 
     def set_window_size(self, window: tuple[int, ...]) -> None:
         self.window_size = window

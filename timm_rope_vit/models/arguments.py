@@ -5,11 +5,10 @@ A saved `config.json` holds only the arguments that its author passed, so a defa
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from ..layers.checks import Size, axes_of, check_choice
+from ..layers.checks import FactoryKwargs, Size, axes_of, check_choice
 from .limits import check_ranges
 
 WindowSize = Size | Sequence[Size]
@@ -70,7 +69,7 @@ class Arguments:
                 raise ValueError('rope_coords="centered" spreads over any image, so it cannot follow coords="index".')
 
     @property
-    def dd(self) -> dict[str, Any]:
+    def dd(self) -> FactoryKwargs:
         return {"device": self.device, "dtype": self.dtype}
 
 
@@ -94,9 +93,9 @@ class VitArguments(Arguments):
     def windowed_blocks(self) -> list[bool]:
         """For each block, whether it attends in windows."""
         check_choice("window_mode", self.window_mode, ("overlapping", "padded"))
-        if (self.neck_chans or (self.window_size and self.window_mode == "padded")) and (
-            self.class_token or self.reg_tokens
-        ):
+        pads_windows = self.window_size and self.window_mode == "padded"
+        has_prefix_tokens = self.class_token or self.reg_tokens
+        if has_prefix_tokens and (self.neck_chans or pads_windows):
             raise ValueError(
                 'A neck and window_mode="padded" take no prefix tokens. Pass class_token=False, reg_tokens=0.'
             )

@@ -1,10 +1,10 @@
 """What the ViT and the Swin share: the stem, the making of a block, and timm's housekeeping."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from timm.layers import LayerNorm, LayerScale, Mlp, RmsNorm, SwiGLUPacked, get_act_layer, trunc_normal_
@@ -13,23 +13,40 @@ from torch import Tensor, nn
 from ..layers.attention import Attention, head_width
 from ..layers.block import Block
 from ..layers.checks import check_choice
-from ..layers.encoding import foreign_modules
 from ..layers.patch_embed import PatchEmbed, checked_sizes, patch_counts
 from ..layers.registry import EncodingSpec, build_encoding
-from ..ops.grid import zero_outside
+from ..layers.saved_sizes import State, saved_size, size_buffer
+from ..layout.grid import zero_outside
 from ..ops.resample import resample_embedding
-from ..own_format import fit_embedding, size_buffer
 from ..system.timm_private import update_model_args, update_model_input_size
 from .arguments import Arguments, Size, VitArguments
 from .limits import check_learned_grid
 
+WindowMode = Literal["global", "overlapping", "padded", "shifted"]  # "shifted" is Swin's, in every second block
+
 _NORMS = {"layernorm": LayerNorm, "rmsnorm": RmsNorm}
+
+
+class BlockInfo(NamedTuple):
+    """What one block works on, for an input of some size."""
+
+    name: str  # as in `named_modules`
+    block: Block
+    stride: tuple[int, ...]  # pixels per token, along each axis
+    grid: tuple[int, ...]  # the tokens of its map
+    window_mode: WindowMode
+    window: tuple[int, ...] | None  # in tokens; None for global attention
+
+    @property
+    def encoding_grid(self) -> tuple[int, ...]:
+        """The grid that its encodings are asked about. Windows that do not overlap have coordinates of their own."""
+        return self.grid if self.window is None or self.window_mode == "overlapping" else self.window
 
 
 class Backbone(nn.Module):
     """The part of timm's model API that does not depend on the architecture."""
 
-    def __init_subclass__(cls, arguments: Any = None) -> None:
+    def __init_subclass__(cls, arguments: type[Arguments] | None = None) -> None:
         if arguments:  # `help` and `inspect.signature` show these in place of **kwargs
             cls.__init__.__signature__ = inspect.signature(arguments.__init__)  # type: ignore[attr-defined]
 
@@ -49,24 +66,35 @@ class Backbone(nn.Module):
         self.pos_embed_antialias, self.keeps_scale = args.pos_embed_antialias, args.coords == "index"
         # Saved because the embedding's length does not show its height and width.
         self.register_buffer("pos_embed_grid", None)
-        self.register_load_state_dict_pre_hook(fit_embedding)
+        self.register_load_state_dict_pre_hook(_fit_embedding)
+
+    def describe_blocks(self, image_size: Sequence[int] | None = None) -> list[BlockInfo]:
+        """Every block in the order in which it runs, for an input with these sides, or else for `img_size`."""
+        raise NotImplementedError
+
+    def as_feature_map(self, features: Tensor, image_size: Sequence[int]) -> Tensor:
+        """What `forward_features` gave for an input with these sides, as (batch, *grid, channels)."""
+        raise NotImplementedError
 
     def _patches(self, x: Tensor, image_sizes: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Images -> (batch, *grid, embed_dim) with any absolute embedding, and each image's own grid if they differ."""
         patch_size, pad = list(self.patch_embed.patch_size), self.patch_embed.pad
         sizes = checked_sizes(image_sizes, x, patch_size, pad)
-        x, extents = self.patch_embed(zero_outside(x, sizes, 1)), patch_counts(sizes, patch_size, pad)
+        grid_sizes = patch_counts(sizes, patch_size, pad)
+        x = self.patch_embed(zero_outside(x, sizes, 1))
         if self.pos_embed is not None:
             grid = self._grid(x)
-            x = x + self._embedding(self.pos_embed, grid, extents).unflatten(1, grid)
-        return x, extents
+            x = x + self._embedding(self.pos_embed, grid, grid_sizes).unflatten(1, grid)
+        return x, grid_sizes
 
     def _grid(self, x: Tensor) -> list[int]:
         return [x.shape[1 + axis] for axis in range(self.patch_embed.num_axes)]
 
-    def _embedding(self, stored: Tensor, grid: list[int], extents: Tensor | None) -> Tensor:
-        own = list(self.patch_embed.grid_size)
-        return resample_embedding(stored, own, grid, self.pos_embed_antialias, extents, self.keeps_scale)
+    def _embedding(self, stored: Tensor, grid: list[int], grid_sizes: Tensor | None) -> Tensor:
+        return self._resampled(stored, list(self.patch_embed.grid_size), grid, grid_sizes)
+
+    def _resampled(self, embedding: Tensor, stored: list[int], grid: list[int], grid_sizes: Tensor | None) -> Tensor:
+        return resample_embedding(embedding, stored, grid, self.pos_embed_antialias, grid_sizes, self.keeps_scale)
 
     def _stride(self) -> int:
         """Pixels per patch, as `feature_info` counts them."""
@@ -74,10 +102,11 @@ class Backbone(nn.Module):
 
     def init_weights(self, needs_reset: bool = True) -> None:
         """Initialise every parameter and buffer, as after `to_empty`. Modules that are new need no reset."""
-        blocks = [module for module in self.modules() if isinstance(module, Block)]
-        foreign = dict.fromkeys(part for block in blocks for part in foreign_modules(block))
-        for module in (*(module for module in self.modules() if module not in foreign), *foreign):
-            if isinstance(module, nn.Linear) and module not in foreign:
+        blocks = blocks_in(self)
+        users = dict.fromkeys(module for block in blocks for module in block.users_modules())  # an ordered set
+        ours = [module for module in self.modules() if module not in users]
+        for module in (*ours, *users):
+            if isinstance(module, nn.Linear) and module not in users:
                 trunc_normal_(module.weight, std=0.02)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
@@ -105,8 +134,7 @@ class Backbone(nn.Module):
         self.patch_embed.set_input_size(img_size, patch_size)
         grid = self.patch_embed.grid_size
         if self.pos_embed is not None and grid != before:
-            options = self.pos_embed_antialias, None, self.keeps_scale
-            resampled = resample_embedding(self.pos_embed.detach(), list(before), list(grid), *options)
+            resampled = self._resampled(self.pos_embed.detach(), list(before), list(grid), None)
             self.pos_embed = nn.Parameter(resampled.contiguous(), self.pos_embed.requires_grad)
             self._record_sizes()
         for info in self.feature_info:
@@ -123,13 +151,31 @@ class Backbone(nn.Module):
         if self.pos_embed is not None:
             self.pos_embed_grid = size_buffer(self.patch_embed.grid_size, self.pos_embed.device)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Backbone":
         super()._apply(fn, recurse)
         self._record_sizes()  # a cast to 16 bits would round them
         return self
 
 
-def norm_layer(args: Arguments) -> Any:
+def blocks_in(module: nn.Module) -> list[Block]:
+    """In the order in which they run, also where a trainer has wrapped them."""
+    return [child for child in module.modules() if isinstance(child, Block)]
+
+
+def _fit_embedding(backbone: Backbone, state: State, prefix: str, *_: object) -> None:
+    """A `load_state_dict` pre-hook, which resamples the absolute embedding to the model's grid."""
+    saved = state.get(prefix + "pos_embed_grid")
+    if saved is None or saved.is_meta or prefix + "pos_embed" not in state:
+        return
+    grid = list(backbone.patch_embed.grid_size)
+    stored = list(saved_size(saved, grid))
+    if len(stored) != len(grid):
+        raise ValueError(f"These weights are for {len(stored)} axes, not {len(grid)}. Check patch_size.")
+    state[prefix + "pos_embed"] = backbone._resampled(state[prefix + "pos_embed"], stored, grid, None).contiguous()
+    state[prefix + "pos_embed_grid"] = size_buffer(grid, saved.device)
+
+
+def norm_layer(args: Arguments) -> Callable[..., nn.Module]:
     check_choice("norm_layer", args.norm_layer, _NORMS)
     return partial(_NORMS[args.norm_layer], eps=args.norm_eps)
 

@@ -10,7 +10,7 @@ from timm.models import FeatureInfo
 from torch import Tensor, nn
 
 from ..layers.patch_embed import checked_sizes, patch_counts
-from ..ops.grid import zero_outside
+from ..layout.grid import zero_outside
 from ..ops.resample import resample_map
 from ..system.timm_private import FeatureGetterNet, feature_take_indices
 from .backbone import position_parameter_names
@@ -92,8 +92,8 @@ class Pyramid(Features):
         assert isinstance(maps, list)
         patch, pad = list(self.model.patch_embed.patch_size), self.model.patch_embed.pad
         sizes = checked_sizes(image_sizes, x, patch, pad)
-        extents = patch_counts(sizes, patch, pad)
-        return [level(maps[level.source], patch, x.shape[2:], sizes, extents) for level in self.levels]
+        grid_sizes = patch_counts(sizes, patch, pad)
+        return [level(maps[level.source], patch, x.shape[2:], sizes, grid_sizes) for level in self.levels]
 
 
 class Level(nn.Module):
@@ -111,16 +111,16 @@ class Level(nn.Module):
             nn.init.zeros_(self.detail.weight)
 
     def forward(
-        self, x: Tensor, patch: list[int], image: list[int], sizes: Tensor | None, extents: Tensor | None
+        self, x: Tensor, patch: list[int], image: list[int], sizes: Tensor | None, grid_sizes: Tensor | None
     ) -> Tensor:
-        """In a batch of mixed sizes, `sizes` and `extents` are each image's own, in pixels and in patches."""
+        """In a batch of mixed sizes, `sizes` and `grid_sizes` are each image's own, in pixels and in patches."""
         x = self.norm(x.permute(0, 2, 3, 1))
         size = [(side + self.stride - 1) // self.stride for side in image]
         steps = [self.stride / patch[0], self.stride / patch[1]]
-        y = resample_map(x.permute(0, 3, 1, 2), size, steps, extents)
+        y = resample_map(x.permute(0, 3, 1, 2), size, steps, grid_sizes)
         if self.detail is not None:
             detail = F.pixel_shuffle(self.detail(x).permute(0, 3, 1, 2), self.zoom)
-            zoomed = None if extents is None else extents * self.zoom
+            zoomed = None if grid_sizes is None else grid_sizes * self.zoom
             y = y + resample_map(detail, size, [step * self.zoom for step in steps], zoomed)
         return zero_outside(y, patch_counts(sizes, [self.stride, self.stride], True), 1)
 

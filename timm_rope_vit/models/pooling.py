@@ -3,21 +3,21 @@
 import torch
 from torch import Tensor
 
-from ..ops.modes import leaf
+from ..system.modes import leaf
 
 
 @leaf
 def fill_with_mean(x: Tensor, patch_valid: Tensor | None, num_prefix: int, pools_prefix: bool) -> Tensor:
-    """Give padding, in (batch, ..., dim), the mean of the real tokens. That changes neither a mean nor a maximum."""
+    """Give padding, in (batch, ..., dim), the mean of the valid tokens. That changes neither a mean nor a maximum."""
     if patch_valid is None:
         return x
     tokens = x.flatten(1, -2)
-    real = real_tokens(tokens, patch_valid, num_prefix)[:, :, None]
+    valid = valid_tokens(tokens, patch_valid, num_prefix)[:, :, None]
     first = 0 if pools_prefix else num_prefix
     wide = torch.promote_types(x.dtype, torch.float32)
-    total = torch.where(real, tokens, 0)[:, first:].sum(dim=1, keepdim=True, dtype=wide)
-    mean = total / real[:, first:].sum(dim=1, keepdim=True).clamp(min=1)
-    return torch.where(real, tokens, mean.to(x.dtype)).reshape(x.shape)
+    total = torch.where(valid, tokens, 0)[:, first:].sum(dim=1, keepdim=True, dtype=wide)
+    mean = total / valid[:, first:].sum(dim=1, keepdim=True).clamp(min=1)
+    return torch.where(valid, tokens, mean.to(x.dtype)).reshape(x.shape)
 
 
 @leaf
@@ -25,11 +25,11 @@ def pooling_mask(x: Tensor, patch_valid: Tensor | None, num_prefix: int) -> Tens
     """The keys of (batch, tokens, dim) that attention pooling may see."""
     if patch_valid is None:
         return None
-    real = real_tokens(x, patch_valid, num_prefix)[:, None, None]
-    return torch.where(real, x.new_zeros([1]), float("-inf"))
+    valid = valid_tokens(x, patch_valid, num_prefix)[:, None, None]
+    return torch.where(valid, x.new_zeros([1]), float("-inf"))
 
 
-def real_tokens(x: Tensor, patch_valid: Tensor, num_prefix: int) -> Tensor:
+def valid_tokens(x: Tensor, patch_valid: Tensor, num_prefix: int) -> Tensor:
     valid = patch_valid.flatten(1).to(x.device, torch.bool)
     if not torch.jit.is_tracing() and list(valid.shape) != [x.shape[0], x.shape[1] - num_prefix]:
         raise ValueError(

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from ..layers.checks import as_size, as_window
 from ..layers.patch_embed import PatchEmbed
-from ..layers.stage import PatchMerging, Stage, merged_extents
-from ..ops.grid import inside, zero_outside
-from ..ops.modes import leaf
+from ..layers.stage import PatchMerging, Stage, merged_grid_sizes
+from ..layout.grid import inside, zero_outside
+from ..system.modes import leaf
 from ..system.timm_private import feature_take_indices, update_model_args
 from .arguments import Size, SwinArguments, WindowSize
-from .backbone import Backbone, build_block, norm_layer
+from .backbone import Backbone, BlockInfo, blocks_in, build_block, norm_layer
 from .pooling import fill_with_mean
 
 
@@ -53,8 +53,9 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
     def forward(self, x: Tensor, image_sizes: Tensor | None = None) -> Tensor:
         if image_sizes is None:
             return self.forward_head(self.forward_features(x))
-        x, extents = self._encode(x, image_sizes)
-        return self.forward_head(x, patch_valid=_real_places(x, merged_extents(extents, len(self.layers) - 1)))
+        x, grid_sizes = self._encode(x, image_sizes)
+        patch_valid = _valid_places(x, merged_grid_sizes(grid_sizes, len(self.layers) - 1))
+        return self.forward_head(x, patch_valid=patch_valid)
 
     def forward_features(self, x: Tensor, image_sizes: Tensor | None = None) -> Tensor:
         """Images -> (batch, rows, columns, num_features).
@@ -65,15 +66,15 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
 
     def _encode(self, x: Tensor, image_sizes: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The features, and each image's grid of patches if they differ."""
-        x, extents = self._patches(_checked(x), image_sizes)
-        if extents is None:
-            return self.norm(self.layers(x)), extents
+        x, grid_sizes = self._patches(x, image_sizes)
+        if grid_sizes is None:
+            return self.norm(self.layers(x)), grid_sizes
         for i, stage in enumerate(self.layers):
-            x = stage(x, merged_extents(extents, i))
-        return self._finish(x, extents), extents
+            x = stage(x, merged_grid_sizes(grid_sizes, i))
+        return self._finish(x, grid_sizes), grid_sizes
 
-    def _finish(self, x: Tensor, extents: Tensor | None) -> Tensor:
-        return zero_outside(self.norm(x), merged_extents(extents, len(self.layers) - 1), -1)
+    def _finish(self, x: Tensor, grid_sizes: Tensor | None) -> Tensor:
+        return zero_outside(self.norm(x), merged_grid_sizes(grid_sizes, len(self.layers) - 1), -1)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False, patch_valid: Tensor | None = None) -> Tensor:
         """`patch_valid`, (batch, rows, columns), is false on the padding, which is then not pooled."""
@@ -97,20 +98,36 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
             raise ValueError(f"output_fmt must be NCHW or NHWC, not {output_fmt}.")
         take, last = feature_take_indices(len(self.layers), indices)
         final = len(self.layers) - 1
-        x, extents = self._patches(_checked(x), image_sizes)
+        x, grid_sizes = self._patches(x, image_sizes)
         features: list[Tensor] = []
         for i, stage in enumerate(self.layers):
             if i <= last or not stop_early:
-                x = stage(x) if extents is None else stage(x, merged_extents(extents, i))
+                x = stage(x) if grid_sizes is None else stage(x, merged_grid_sizes(grid_sizes, i))
                 if i in take:
-                    y = self._finish(x, extents) if norm and i == final else x
+                    y = self._finish(x, grid_sizes) if norm and i == final else x
                     for name, stage_norm in self.stage_norms.items():  # TorchScript cannot look one up
                         if name == str(i):
-                            y = zero_outside(stage_norm(x), merged_extents(extents, i), -1)
+                            y = zero_outside(stage_norm(x), merged_grid_sizes(grid_sizes, i), -1)
                     features.append(y.movedim(-1, 1).contiguous() if output_fmt == "NCHW" else y)
         if intermediates_only:
             return features
-        return self._finish(x, extents) if last == final or not stop_early else x, features
+        ran_all_stages = last == final or not stop_early
+        return self._finish(x, grid_sizes) if ran_all_stages else x, features
+
+    def describe_blocks(self, image_size: Sequence[int] | None = None) -> list[BlockInfo]:
+        stride = self.patch_embed.patch_size
+        grid = self.patch_embed.dynamic_feat_size(image_size or self.patch_embed.img_size)
+        infos = []
+        for i, stage in enumerate(self._stages()):
+            for j, block in enumerate(blocks_in(stage)):
+                infos.append(BlockInfo(f"layers.{i}.blocks.{j}", block, stride, grid, "shifted", stage.window_size))
+            # The next stage halves the height and the width, and keeps any depth.
+            stride = (*stride[:-2], *(2 * side for side in stride[-2:]))
+            grid = (*grid[:-2], *((side + 1) // 2 for side in grid[-2:]))
+        return infos
+
+    def as_feature_map(self, features: Tensor, image_size: Sequence[int]) -> Tensor:
+        return features
 
     @torch.jit.ignore
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
@@ -193,13 +210,5 @@ def windows_per_stage(window_size: Any, stages: int, axes: int = 2) -> list[tupl
 
 
 @leaf
-def _checked(x: Tensor) -> Tensor:
-    if not torch.jit.is_scripting():
-        if isinstance(x, dict):
-            raise ValueError("Only the ViTs take a NaFlex batch. Give a Swin padded images and their image_sizes.")
-    return x
-
-
-@leaf
-def _real_places(x: Tensor, extents: Tensor | None) -> Tensor | None:
-    return None if extents is None else inside(list(x.shape[1:-1]), extents)
+def _valid_places(x: Tensor, grid_sizes: Tensor | None) -> Tensor | None:
+    return None if grid_sizes is None else inside(list(x.shape[1:-1]), grid_sizes)

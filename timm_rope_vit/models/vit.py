@@ -1,5 +1,6 @@
 """A Vision Transformer for images of any size, with position in its attention."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,17 +10,17 @@ from timm.models.vision_transformer import global_pool_nlc
 from torch import Tensor, nn
 
 from ..layers.attention import Attention
-from ..layers.checks import as_window, check_choice
+from ..layers.checks import Device, FactoryKwargs, as_window, check_choice
 from ..layers.patch_embed import PatchEmbed
-from ..ops.grid import inside, zero_outside
-from ..ops.layout import Layout, grid_layout, listed_layout, onto_grid, real_patches, take_patches, zero_padding
-from ..ops.modes import leaf
-from ..ops.offsets import with_offsets
-from ..ops.tiles import in_overlapping_windows
-from ..ops.windows import in_padded_windows
+from ..layout.grid import inside, zero_outside
+from ..layout.layout import Layout, grid_layout, listed_layout
+from ..layout.offsets import with_table_index
+from ..layout.tiles import in_overlapping_windows
+from ..layout.windows import in_padded_windows
+from ..system.modes import leaf
 from ..system.timm_private import checkpoint, feature_take_indices, update_model_args
 from .arguments import Size, VitArguments
-from .backbone import Backbone, build_block, norm_layer
+from .backbone import Backbone, BlockInfo, WindowMode, blocks_in, build_block, norm_layer
 from .naflex import read_naflex
 from .pooling import fill_with_mean, pooling_mask
 
@@ -44,8 +45,9 @@ class VisionTransformer(Backbone, arguments=VitArguments):
     def __init__(self, **kwargs: Any) -> None:
         args = VitArguments(**kwargs)
         dim, norm, dd = args.embed_dim, norm_layer(args), args.dd
-        stem_options = {"norm": nn.Identity(), "pad": args.dynamic_img_pad, "bias": not args.pre_norm, **dd}
-        super().__init__(args, PatchEmbed(args.img_size, args.patch_size, args.in_chans, dim, **stem_options))
+        pad, bias = args.dynamic_img_pad, not args.pre_norm
+        stem = PatchEmbed(args.img_size, args.patch_size, args.in_chans, dim, nn.Identity(), pad, bias, **dd)
+        super().__init__(args, stem)
         self.num_features = args.neck_chans or dim
         self.has_class_token = args.class_token
         self.num_reg_tokens = args.reg_tokens
@@ -74,7 +76,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
 
         norm_after_pool = args.global_pool in ("avg", "avgmax", "max") if args.fc_norm is None else args.fc_norm
         self.norm = norm(dim, **dd) if args.final_norm and not norm_after_pool else nn.Identity()
-        self.neck: Any = _neck(dim, args.neck_chans, **dd) if args.neck_chans else None
+        self.neck = _neck(dim, args.neck_chans, **dd) if args.neck_chans else None
         self.attn_pool = None
         if args.global_pool == "map":
             act = get_act_layer(args.act_layer)
@@ -82,7 +84,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
                 self.num_features,
                 num_heads=args.num_heads,
                 mlp_ratio=args.mlp_ratio,
-                norm_layer=norm,
+                norm_layer=norm,  # type: ignore[arg-type]
                 act_layer=act,
                 **dd,
             )
@@ -95,7 +97,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         if image_sizes is None and isinstance(x, Tensor):
             return self.forward_head(self.forward_features(x, attn_mask=attn_mask))
         x, layout, _ = self._encode(x, image_sizes, attn_mask)
-        patch_valid = real_patches(layout) if self.neck is None else _real_places(layout)
+        patch_valid = layout.valid_patches() if self.neck is None else _valid_places(layout)
         return self.forward_head(self._finish(x, layout), patch_valid=patch_valid)
 
     def forward_features(
@@ -130,17 +132,21 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         if self.cls_token is not None:
             x = torch.cat((self.cls_token.expand(x.shape[0], -1, -1), x), dim=1)
         x = self.norm_pre(self.pos_drop(x.contiguous()))
+
         windowed = self._in_windows(layout, x)
-        layout = with_offsets(layout) if self.has_table and not all(self.is_windowed) else layout
-        windowed = with_offsets(windowed) if self.has_table and any(self.is_windowed) else windowed
+        if self.has_table and not all(self.is_windowed):
+            layout = with_table_index(layout)
+        if self.has_table and any(self.is_windowed):
+            windowed = with_table_index(windowed)
+
         taken: list[Tensor] = []
         for i, block in enumerate(self.blocks):
             if take is None or not stop_early or i <= max(take):
-                own = windowed if self.is_windowed[i] else layout
+                block_layout = windowed if self.is_windowed[i] else layout
                 if self.grad_checkpointing and not torch.jit.is_scripting():
-                    x = checkpoint(block, x, own)
+                    x = checkpoint(block, x, block_layout)
                 else:
-                    x = block(x, own)
+                    x = block(x, block_layout)
                 if take is not None and i in take:
                     taken.append(x)
         return x, layout, taken
@@ -154,22 +160,23 @@ class VisionTransformer(Backbone, arguments=VitArguments):
                 if image_sizes is not None:
                     raise ValueError("A NaFlex batch holds its images' sizes. Leave out image_sizes.")
                 return self._embed_listed(x, keep, mask, may_drop)
-        x, extents = self._patches(x, image_sizes)
-        grid, x = self._grid(x), x.flatten(1, self.patch_embed.num_axes)
+        x, grid_sizes = self._patches(x, image_sizes)
+        grid = self._grid(x)
+        x = x.flatten(1, self.patch_embed.num_axes)
         keep = self._kept(x, keep, may_drop)
-        layout = grid_layout(x, grid, self.num_prefix_tokens, mask, keep, extents)
-        return take_patches(x, layout), layout
+        layout = grid_layout(x, grid, self.num_prefix_tokens, mask, keep, grid_sizes)
+        return layout.take_patches(x), layout
 
     def _embed_listed(
         self, batch: dict[str, Any], keep: Tensor | None, mask: Tensor | None, may_drop: bool
     ) -> tuple[Tensor, Layout]:
-        column, coords, real = read_naflex(batch, self.patch_embed.patch_size, self.patch_embed.channels())
+        column, coords, valid = read_naflex(batch, self.patch_embed.patch_size, self.patch_embed.channels())
         x = self.patch_embed(column).flatten(1, -2)
         keep = self._kept(x, keep, may_drop)
-        layout = listed_layout(x, coords, real, self.num_prefix_tokens, mask, keep)
+        layout = listed_layout(x, coords, valid, self.num_prefix_tokens, mask, keep)
         x = x if keep is None else x.take_along_dim(keep.long()[:, :, None], dim=1)
         if self.pos_embed is not None:
-            x = x + take_patches(self._embedding(self.pos_embed, layout.grid, layout.extents), layout)
+            x = x + layout.take_patches(self._embedding(self.pos_embed, layout.grid, layout.grid_sizes))
         return x, layout
 
     def _kept(self, x: Tensor, keep: Tensor | None, may_drop: bool) -> Tensor | None:
@@ -187,19 +194,19 @@ class VisionTransformer(Backbone, arguments=VitArguments):
 
     def _finish(self, x: Tensor, layout: Layout) -> Tensor:
         if self.neck is None:
-            return zero_padding(self.norm(x), layout)
+            return layout.zero_padding(self.norm(x))
         x = _as_map(self.norm(x), layout)
-        if layout.extents is None:
+        if layout.grid_sizes is None:
             return self.neck(x)
         for layer in self.neck:  # a convolution must find zeros around each image
-            x = zero_outside(layer(x), layout.extents, 1)
+            x = zero_outside(layer(x), layout.grid_sizes, 1)
         return x
 
     def forward_head(self, x: Tensor, pre_logits: bool = False, patch_valid: Tensor | None = None) -> Tensor:
         """`patch_valid`, (batch, patches), is false on the padding, which is then not pooled."""
         if self.neck is not None:
             x = x.flatten(2).transpose(1, 2)
-        if self.global_pool not in ("token", ""):
+        if patch_valid is not None and self.global_pool not in ("token", ""):
             x = fill_with_mean(x, patch_valid, self.num_prefix_tokens, self.pool_include_prefix)
         if self.attn_pool is not None:
             num_prefix = self.num_prefix_tokens if self.pool_include_prefix else 0
@@ -232,18 +239,33 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         x, layout, taken = self._encode(x, image_sizes, attn_mask, may_drop=may_drop, take=take, stop_early=stop_early)
         if norm:
             taken = [self.norm(y) for y in taken]
-        taken = [zero_padding(y, layout) for y in taken]
+        taken = [layout.zero_padding(y) for y in taken]
 
         features = [y[:, self.num_prefix_tokens :] for y in taken]
         if output_fmt == "NCHW":
             features = [_as_map(y, layout).contiguous() for y in features]
-        if not torch.jit.is_scripting():
-            if return_prefix_tokens and self.num_prefix_tokens:
-                prefixes = [y[:, : self.num_prefix_tokens] for y in taken]
-                features = list(zip(features, prefixes, strict=True))  # type: ignore[arg-type]
+        if return_prefix_tokens and self.num_prefix_tokens > 0:
+            features = _paired(features, [y[:, : self.num_prefix_tokens] for y in taken])
         if intermediates_only:
             return features
         return self._finish(x, layout), features
+
+    def describe_blocks(self, image_size: Sequence[int] | None = None) -> list[BlockInfo]:
+        stride = self.patch_embed.patch_size
+        grid = self.patch_embed.dynamic_feat_size(image_size or self.patch_embed.img_size)
+        infos = []
+        for i, block in enumerate(blocks_in(self)):
+            info = BlockInfo(f"blocks.{i}", block, stride, grid, "global", None)
+            if self.is_windowed[i]:
+                mode: WindowMode = "padded" if self.pads_windows else "overlapping"
+                info = info._replace(window_mode=mode, window=self.window_size)
+            infos.append(info)
+        return infos
+
+    def as_feature_map(self, features: Tensor, image_size: Sequence[int]) -> Tensor:
+        if self.neck is not None:
+            return features.movedim(1, -1)
+        return features[:, self.num_prefix_tokens :].unflatten(1, self.patch_embed.dynamic_feat_size(image_size))
 
     def init_weights(self, needs_reset: bool = True) -> None:
         super().init_weights(needs_reset)
@@ -326,7 +348,8 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         return self.num_features * (2 if global_pool == "token_avg" else 1)
 
 
-def _neck(dim: int, channels: int, **dd: Any) -> nn.Module:
+def _neck(dim: int, channels: int, device: Device, dtype: torch.dtype | None) -> nn.Sequential:
+    dd: FactoryKwargs = {"device": device, "dtype": dtype}
     return nn.Sequential(
         nn.Conv2d(dim, channels, 1, bias=False, **dd),
         LayerNorm2d(channels, **dd),
@@ -335,15 +358,21 @@ def _neck(dim: int, channels: int, **dd: Any) -> nn.Module:
     )
 
 
+@torch.jit.unused
+def _paired(features: list[Tensor], prefixes: list[Tensor]) -> list[Tensor]:
+    """As in timm, the annotation hides the pairs, for which TorchScript has no type."""
+    return list(zip(features, prefixes, strict=True))  # type: ignore[arg-type]
+
+
 @leaf
 def _as_map(patches: Tensor, layout: Layout) -> Tensor:
-    return onto_grid(patches, layout).transpose(1, 2).unflatten(2, layout.grid)
+    return layout.onto_grid(patches).transpose(1, 2).unflatten(2, layout.grid)
 
 
 @leaf
-def _real_places(layout: Layout) -> Tensor | None:
-    extents = layout.extents
-    return None if extents is None else inside(layout.grid, extents)
+def _valid_places(layout: Layout) -> Tensor | None:
+    grid_sizes = layout.grid_sizes
+    return None if grid_sizes is None else inside(layout.grid, grid_sizes)
 
 
 @leaf

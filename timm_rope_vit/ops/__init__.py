@@ -1,1 +1,1 @@
-"""Functions on tensors: layouts, attention and its kernels, rotation and resampling."""
+"""The formula, on which every model runs alone: rotate, look up the bias, gather, attend. Also resampling."""

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 import torch
+from torch import Tensor
+
+from ..system.modes import current_mode
 
 AttentionBackend = Literal["auto", "sdpa", "xformers", "math"]
 RotationBackend = Literal["torch", "triton"]
@@ -41,6 +44,18 @@ def set_attention_backend(backend: AttentionBackend = "auto", *, rotation: Rotat
 
 def is_math_selected() -> bool:
     return False if torch.jit.is_scripting() else selected.attention == "math"  # a script cannot read the selection
+
+
+def takes_fast_paths(inputs: list[Tensor | None]) -> bool:
+    """A script or an exported graph must run without this package, and its operators have no rules for transforms."""
+    return current_mode(inputs) in ["eager", "compile"] and not is_math_selected()
+
+
+@torch.compiler.assume_constant_result
+def cpu_has_bf16() -> bool:
+    """Whether the CPU has instructions for bf16 products. Older releases of torch do not say, which counts as no."""
+    capabilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
+    return capabilities.get("avx512_bf16", False)  # every CPU with AMX has this too
 
 
 def _require(module: str, name: str, remedy: str) -> None:

@@ -13,8 +13,8 @@ from ..formats.notes import record_base_model, write_note
 from ..hub.card import Provenance, as_text
 from ..hub.naflex import undo_channels_first
 from ..hub.training import record_training
+from ..layers.saved_sizes import saved_size
 from ..models.backbone import Backbone
-from ..own_format import saved_size
 from .checkpoints import Checkpoint
 
 _WEIGHT_SOURCES = ("file", "url", "hf_hub_id", "state_dict")

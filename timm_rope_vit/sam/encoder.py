@@ -15,12 +15,12 @@ from transformers.models.sam import modeling_sam as stock
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
-from ..ops.attention import attend
+from ..layout.layout import Layout, grid_layout
+from ..layout.windows import in_padded_windows
+from ..ops.bias import Position, position_terms
+from ..ops.dispatch import attend
 from ..ops.gather import into_windows, out_of_windows
-from ..ops.layout import Layout, grid_layout
-from ..ops.position import Position, position_terms
 from ..ops.resample import resample_embedding, resample_offsets
-from ..ops.windows import in_padded_windows
 
 MARGIN = 2  # rows or columns of patches that hold only padding
 

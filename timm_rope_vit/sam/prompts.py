@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.models.sam import modeling_sam as stock
 
-from ..ops.grid import grid_coords
+from ..layout.grid import grid_coords
 
 _MASK_ZOOM = 4  # a mask's pixels along the side of a patch
 _DECODER_ARGUMENTS = (

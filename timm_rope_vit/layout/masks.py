@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .modes import compute_dtype
+from ..system.modes import compute_dtype
 
 
 def additive(allowed: Tensor, x: Tensor) -> Tensor:
@@ -11,20 +11,22 @@ def additive(allowed: Tensor, x: Tensor) -> Tensor:
     return torch.full_like(allowed, float("-inf"), dtype=compute_dtype(x)).masked_fill(allowed, 0.0)
 
 
-def as_logits(mask: Tensor, x: Tensor, tokens: int) -> Tensor:
-    """A user's `attn_mask`, checked against the batch `x`."""
+def checked_mask(mask: Tensor, x: Tensor, tokens: int) -> Tensor:
+    """A user's `attn_mask` in that form, but for its empty rows. It is checked against the batch `x`."""
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise ValueError(
             "attn_mask must be boolean (true attends) or floating point (added to the logits). "
             "If these are image_sizes, pass them by that keyword."
         )
     shape = [1] * (4 - mask.ndim) + list(mask.shape)
-    if len(shape) > 4 or shape[0] not in (x.shape[0], 1) or shape[2] not in (tokens, 1) or shape[3] not in (tokens, 1):
+    broadcasts = shape[0] in (x.shape[0], 1) and shape[2] in (tokens, 1) and shape[3] in (tokens, 1)
+    if len(shape) > 4 or not broadcasts:
         raise ValueError(f"attn_mask must broadcast to ({x.shape[0]}, heads, {tokens}, {tokens}), not be {shape}.")
-    return (additive(mask, x) if mask.dtype == torch.bool else mask.to(compute_dtype(x))).reshape(shape)
+    added = additive(mask, x) if mask.dtype == torch.bool else mask.to(compute_dtype(x))
+    return added.reshape(shape)
 
 
-def without_blind_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
+def open_fully_masked_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
     """The mask with its fully masked rows opened, since kernels disagree on them, and which rows those are."""
-    blind = (mask == float("-inf")).all(dim=-1, keepdim=True)
-    return mask.masked_fill(blind, 0.0), blind
+    fully_masked = (mask == float("-inf")).all(dim=-1, keepdim=True)
+    return mask.masked_fill(fully_masked, 0.0), fully_masked

@@ -1,12 +1,12 @@
 """Row-major indices and coordinates, on a grid with any number of axes.
 
-In a batch of mixed sizes the grid holds them all, and `extents`, (batch, axes), are each image's own sides.
+In a batch of mixed sizes the grid holds them all, and `grid_sizes`, (batch, axes), are each image's own sides.
 """
 
 import torch
 from torch import Tensor
 
-from .modes import leaf
+from ..system.modes import leaf
 
 
 def volume(grid: list[int]) -> int:
@@ -47,37 +47,37 @@ def grid_offsets(grid: list[int], device: torch.device) -> Tensor:
     return coords - coords[-1] // 2
 
 
-def own_side(grid: list[int], extents: Tensor | None, axis: int, device: torch.device) -> Tensor:
+def image_side(grid: list[int], grid_sizes: Tensor | None, axis: int, device: torch.device) -> Tensor:
     """Each image's side along an axis, (batch or 1, 1, 1)."""
-    if extents is None:
+    if grid_sizes is None:
         if torch.jit.is_tracing():  # which would freeze a fill value
             return torch.ones([1, 1, 1], dtype=torch.long, device=device) * grid[axis]
         return torch.full([1, 1, 1], grid[axis], dtype=torch.long, device=device)
-    return extents[:, axis, None, None]
+    return grid_sizes[:, axis, None, None]
 
 
-def own_sides(grid: list[int], extents: Tensor | None, device: torch.device) -> Tensor:
+def image_sides(grid: list[int], grid_sizes: Tensor | None, device: torch.device) -> Tensor:
     """(batch or 1, 1, axes)."""
-    if extents is not None:
-        return extents[:, None]
-    return torch.cat([own_side(grid, extents, axis, device) for axis in range(len(grid))], dim=2)
+    if grid_sizes is not None:
+        return grid_sizes[:, None]
+    return torch.cat([image_side(grid, grid_sizes, axis, device) for axis in range(len(grid))], dim=2)
 
 
-def inside(grid: list[int], extents: Tensor) -> Tensor:
+def inside(grid: list[int], grid_sizes: Tensor) -> Tensor:
     """(batch, *grid), true within each image."""
-    within = torch.ones([1], dtype=torch.bool, device=extents.device)
+    within = torch.ones([1], dtype=torch.bool, device=grid_sizes.device)
     for axis, side in enumerate(grid):
-        at = _along(torch.arange(side, device=extents.device), axis, len(grid))
-        within = within & (at < _along(extents[:, axis], 0, 1 + len(grid)))
+        at = _along(torch.arange(side, device=grid_sizes.device), axis, len(grid))
+        within = within & (at < _along(grid_sizes[:, axis], 0, 1 + len(grid)))
     return within
 
 
 @leaf
-def zero_outside(x: Tensor, extents: Tensor | None, channel_dim: int) -> Tensor:
+def zero_outside(x: Tensor, grid_sizes: Tensor | None, channel_dim: int) -> Tensor:
     """A batch of maps, with zeros outside each image, whatever was there."""
-    if extents is None:
+    if grid_sizes is None:
         return x
-    return torch.where(inside(list(x.movedim(channel_dim, 1).shape[2:]), extents).unsqueeze(channel_dim), x, 0)
+    return torch.where(inside(list(x.movedim(channel_dim, 1).shape[2:]), grid_sizes).unsqueeze(channel_dim), x, 0)
 
 
 def _along(values: Tensor, axis: int, axes: int) -> Tensor:

@@ -7,16 +7,14 @@ from support import gradients, sharpen
 from torch.testing import assert_close
 
 from timm_rope_vit import Attention, AxialRope, MixedRope, RelativeBias
-from timm_rope_vit.layers.block import Block
-from timm_rope_vit.ops.layout import grid_layout
-from timm_rope_vit.ops.windows import window_layouts
+from timm_rope_vit.layout.windows import shifted_window_layouts
 
 
-@pytest.mark.parametrize("path", ["repeated", "per image", "dynamic"])
+@pytest.mark.parametrize("path", ["fixed", "dynamic"])
 @pytest.mark.parametrize("seed", range(24))
 def test_windows_equal_dense_masked_attention_at_any_size(seed, path, monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.ops.windows.is_dynamic", lambda sizes: path == "dynamic")
-    monkeypatch.setattr("timm_rope_vit.ops.paths._MIN_LOGITS_PER_CALL", 1 if path == "per image" else 10**9)
+    monkeypatch.setattr("timm_rope_vit.layout.windows.is_dynamic", lambda sizes: path == "dynamic")
+    monkeypatch.setattr("timm_rope_vit.layout.gathers.is_dynamic", lambda sizes: path == "dynamic")
     draw = random.Random(seed)
     window, shifted = (draw.randint(1, 5), draw.randint(2, 4)), seed % 4 > 0
     size = [draw.choice((1, side - 1 or 1, side, side + 1, 2 * side, draw.randint(1, 9))) for side in window]
@@ -24,24 +22,10 @@ def test_windows_equal_dense_masked_attention_at_any_size(seed, path, monkeypatc
     bias = RelativeBias(2, window) if seed % 3 == 0 or seed % 5 == 0 else None
     layer = sharpen(Attention(16, 2, rope=rope, rel_bias=bias)).double()
     x = torch.randn(2, *size, 16, dtype=torch.float64, requires_grad=True)
-    layout = window_layouts(x, window, has_table=seed % 2 == 0)[shifted]
+    layout = shifted_window_layouts(x, window, has_table=seed % 2 == 0)[shifted]
     actual = layer(x, layout=layout)
     expected = torch.stack([oracles.window_attention(layer, sample, window, shifted)[0] for sample in x])
     leaves = [x, *layer.parameters()]
     assert_close((actual, *gradients(actual, leaves)), (expected, *gradients(expected, leaves)))
     with torch.no_grad():
         assert_close(layer(x, layout=layout), expected)
-
-
-@pytest.mark.parametrize("post_norm", [False, True])
-def test_a_block_equals_timms(post_norm):
-    from timm.layers import Mlp
-    from timm.models import vision_transformer
-
-    theirs = sharpen((vision_transformer.ResPostBlock if post_norm else vision_transformer.Block)(16, 2, qkv_bias=True))
-    ours, x = (
-        Block(Attention(16, 2), Mlp(16, 64), lambda: torch.nn.LayerNorm(16), torch.nn.Identity, 0.0, post_norm),
-        torch.randn(2, 6, 16),
-    )
-    ours.load_state_dict(theirs.state_dict())
-    assert_close(ours(x, grid_layout(x, [2, 3], 0, None, None)), theirs(x), rtol=1e-4, atol=1e-4)

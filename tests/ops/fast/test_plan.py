@@ -10,66 +10,58 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from timm_rope_vit import Attention, MixedRope, RelativeBias, set_attention_backend
-from timm_rope_vit.ops.paths import BUDGET, CPU_BUDGET, Facts, Path, choose
+from timm_rope_vit.ops.fast.plan import BUDGET, CPU_BUDGET, Facts, KernelPlan, choose_plan
 
-PLAIN = Facts("auto", "torch", "eager", "cuda", False, 8, 197, 6, False, False, False)
+PLAIN = Facts("auto", "torch", False, "cuda", False, 8, 197, 6, False, False, False)
 
 
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({}, Path("complex", "sdpa")),
-        ({"is_16_bit": True}, Path("real", "sdpa")),
-        ({"backend": "xformers"}, Path("complex", "xformers")),
-        ({"backend": "math", "rotation": "triton"}, Path("reference", "reference")),
-        ({"mode": "transform"}, Path("reference", "reference")),
-        ({"mode": "compile", "trains_qkv": True}, Path("reference", "sdpa")),
-        ({"mode": "compile", "rotation": "triton"}, Path("triton", "sdpa")),
-        (
-            {"mode": "export", "rotation": "triton", "bias_size": 2 * BUDGET},
-            Path("reference", "sdpa"),
-        ),
-        ({"trains_qkv": True, "trains_bias": True}, Path("complex", "sdpa", adds_second_order=True)),
-        ({"device": "cpu", "trains_qkv": True, "trains_bias": True}, Path("complex", "float32")),
-        ({"device": "cpu", "trains_qkv": True, "is_16_bit": True, "tokens": 49}, Path("complex", "float32")),
+        ({}, KernelPlan("complex", "sdpa")),
+        ({"is_16_bit": True}, KernelPlan("real", "sdpa")),
+        ({"backend": "xformers"}, KernelPlan("complex", "xformers")),
+        ({"is_compiling": True, "trains_qkv": True}, KernelPlan("formula", "sdpa")),
+        ({"is_compiling": True, "rotation": "triton"}, KernelPlan("triton", "sdpa")),
+        ({"trains_qkv": True, "trains_bias": True}, KernelPlan("complex", "sdpa", adds_second_order=True)),
+        ({"device": "cpu", "trains_qkv": True, "trains_bias": True}, KernelPlan("complex", "float32")),
+        ({"device": "cpu", "trains_qkv": True, "is_16_bit": True, "tokens": 49}, KernelPlan("complex", "float32")),
         (
             {"device": "cpu", "trains_bias": True, "is_16_bit": True, "is_native_bf16": True},
-            Path("complex", "reference"),
+            KernelPlan("complex", "math"),
         ),
-        ({"device": "cpu", "sequences": 66_000}, Path("complex", "sdpa")),
-        ({"device": "cpu", "tokens": 49, "masked_windows": 16}, Path("complex", "sdpa", per_image=True)),
-        ({"tokens": 49, "masked_windows": 16}, Path("complex", "sdpa")),
-        ({"bias_size": BUDGET, "tokens": 4097}, Path("complex", "sdpa")),
-        ({"device": "cpu", "bias_size": 1, "tokens": 4097}, Path("complex", "sdpa", CPU_BUDGET)),
-        ({"bias_size": 1, "bias_gradient_size": 5 * BUDGET}, Path("complex", "sdpa", BUDGET)),
+        ({"device": "cpu", "sequences": 66_000}, KernelPlan("complex", "sdpa")),
+        ({"bias_size": BUDGET, "tokens": 4097}, KernelPlan("complex", "sdpa")),
+        ({"device": "cpu", "bias_size": 1, "tokens": 4097}, KernelPlan("complex", "sdpa", CPU_BUDGET)),
+        ({"bias_size": 1, "bias_gradient_size": 5 * BUDGET}, KernelPlan("complex", "sdpa", BUDGET)),
         (
-            {"is_16_bit": True, "trains_qkv": True, "biased_keys": 576},
-            Path("real", "sdpa_without_cudnn", adds_second_order=True),
+            {"is_16_bit": True, "trains_qkv": True, "has_bias": True, "tile_keys": 576},
+            KernelPlan("real", "sdpa_without_cudnn", adds_second_order=True),
         ),
-        ({"is_16_bit": True, "trains_qkv": True, "biased_keys": 49}, Path("real", "sdpa", adds_second_order=True)),
-        ({"gathered_size": 2 * BUDGET}, Path("complex", "sdpa", BUDGET)),
-        ({"gathered_size": 2 * BUDGET, "trains_qkv": True}, Path("complex", "sdpa", adds_second_order=True)),
+        ({"is_16_bit": True, "trains_qkv": True, "has_bias": True}, KernelPlan("real", "sdpa", adds_second_order=True)),
+        ({"gathered_size": 2 * BUDGET}, KernelPlan("complex", "sdpa", BUDGET)),
+        ({"gathered_size": 2 * BUDGET, "trains_qkv": True}, KernelPlan("complex", "sdpa", adds_second_order=True)),
         (
             {"device": "mps", "bias_size": 2 * BUDGET, "has_dropout": True},
-            Path("reference", "sdpa", BUDGET),
+            KernelPlan("formula", "sdpa", BUDGET),
         ),
     ],
 )
 def test_choices(changes, expected):
-    assert choose(PLAIN._replace(**changes)) == expected
+    assert choose_plan(PLAIN._replace(**changes)) == expected
 
 
-@pytest.mark.parametrize("mode", ["eager", "compile"])
-def test_no_fused_cuda_kernel_gets_what_crashes_it(mode):
+@pytest.mark.parametrize("is_compiling", [False, True])
+def test_no_fused_cuda_kernel_gets_what_crashes_it(is_compiling):
     options = {"backend": ["auto", "sdpa", "xformers"], "sequences": [8, 65_536], "bias_size": [0, 2 * BUDGET]}
     options |= dict.fromkeys(["is_16_bit", "has_dropout", "trains_qkv", "trains_bias"], (False, True))
     for values in itertools.product(*options.values()):
-        facts = PLAIN._replace(mode=mode, **dict(zip(options, values, strict=True)))
-        path = choose(facts)
-        if path.kernel != "reference":
-            assert path.splits_batch == (facts.sequences > 65_535)
-            assert not (path.budget and path.splits_batch)
-            assert path.budget or facts.trains_qkv or not facts.trains_bias  # parts have their own backward pass
+        facts = PLAIN._replace(is_compiling=is_compiling, **dict(zip(options, values, strict=True)))
+        plan = choose_plan(facts)
+        if plan.kernel != "math":
+            assert plan.splits_batch == (facts.sequences > 65_535)
+            assert not (plan.chunk_budget and plan.splits_batch)
+            assert plan.chunk_budget or facts.trains_qkv or not facts.trains_bias  # chunks have their own backward pass
 
 
 class Operators(TorchDispatchMode):
@@ -88,8 +80,8 @@ def test_a_model_takes_the_fast_paths(name):
     with torch.no_grad(), Operators() as seen:
         model(torch.randn(2, 3, 104, 104))
     blocks = 4 if name.startswith("swin") else 2
-    kernel = "attend_in_parts" if name == "vit_relbias_tiny" else "_scaled_dot_product_flash_attention_for_cpu"
-    assert seen.names.count(kernel) >= blocks  # masked windows take a call for each image
+    kernel = "attend_in_chunks" if name == "vit_relbias_tiny" else "_scaled_dot_product_flash_attention_for_cpu"
+    assert seen.names.count(kernel) == blocks
     assert seen.names.count("complex") == blocks * ("rope" in name)
     assert "_softmax" not in seen.names
 
@@ -101,7 +93,7 @@ def test_the_budget_counts_the_gradient_that_each_image_gives_a_shared_bias(batc
     layer.rel_bias.requires_grad_(trains)
     with Operators() as seen:
         layer(torch.empty(batch, 4097, 768, device="meta"), (64, 64))
-    assert ("attend_in_parts" in seen.names) == is_split
+    assert ("attend_in_chunks" in seen.names) == is_split
 
 
 @pytest.mark.parametrize("name", ["vit_relbias_tiny", "swin_relbias_tiny"])
@@ -130,7 +122,9 @@ def compiled_calls(layer, *inputs):
 
 @pytest.fixture
 def as_on_cuda(monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.ops.attention.choose", lambda facts: choose(facts._replace(device="cuda")))
+    monkeypatch.setattr(
+        "timm_rope_vit.ops.fast.attention.choose_plan", lambda facts: choose_plan(facts._replace(device="cuda"))
+    )
 
 
 def test_compile_splits_a_batch_that_cuda_cannot_launch(as_on_cuda):
@@ -163,14 +157,14 @@ def test_masked_training_avoids_cudnn_where_it_gives_nan(as_on_cuda, tokens, may
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs interpreted")
-def test_compile_keeps_the_triton_rotation_and_the_parts():
+def test_compile_keeps_the_triton_rotation_and_the_chunks():
     pytest.importorskip("triton")
     layer, x = Attention(8, 1, rope=MixedRope(8, 1), rel_bias=RelativeBias(1, 3)), torch.randn(1, 650, 8)
     expected = layer(x, (26, 25))
     set_attention_backend(rotation="triton")
     y, calls = compiled_calls(layer, x, (26, 25))
     assert "timm_rope_vit.rotate" in calls
-    assert "timm_rope_vit.attend_in_parts" in calls
+    assert "timm_rope_vit.attend_in_chunks" in calls
     assert_close((y, *gradients(y, layer.parameters())), (expected, *gradients(expected, layer.parameters())))
 
 

@@ -7,7 +7,8 @@ import torch
 from support import gradients, python
 from torch.testing import assert_close
 
-from timm_rope_vit.ops.rotation import _turns, rotate, rotate_pairs
+from timm_rope_vit.ops.attention import rotate_pairs
+from timm_rope_vit.ops.fast.rotation import _rotations, rotate
 
 KERNELS = [
     ("cpu", "complex"),
@@ -78,9 +79,9 @@ def test_opcheck_and_second_derivatives(where):
     inputs = [tensor.detach().requires_grad_() for tensor in random_case(2, where[0], torch.float64)]
     assert torch.autograd.gradgradcheck(lambda *inputs: rotate(*inputs, where[1]), inputs, fast_mode=True)
     qkv, angles = (tensor.detach() for tensor in inputs)
-    parts, turns = list(qkv.split(1, dim=2)), _turns(angles, qkv.dtype, where[1])
+    parts, rotations = list(qkv.split(1, dim=2)), _rotations(angles, qkv.dtype, where[1])
     rotated = parts[:2] if where[1] == "triton" else []
-    torch.library.opcheck(torch.ops.timm_rope_vit.rotate, (parts, turns, rotated, where[1]))
+    torch.library.opcheck(torch.ops.timm_rope_vit.rotate, (parts, rotations, rotated, where[1]))
 
 
 def test_more_than_65535_windows(where):
@@ -107,7 +108,7 @@ def test_triton_kernel_compiles_for_sm_90(tmp_path):
     code = """
 import triton
 from triton.backends.compiler import GPUTarget
-from timm_rope_vit.ops.rotation_triton import turn_kernel
+from timm_rope_vit.ops.fast.rotation_triton import rotation_kernel
 
 strides = ("i32",) * 3
 for parts, grad in ((2, False), (3, True)):
@@ -116,8 +117,8 @@ for parts, grad in ((2, False), (3, True)):
     types |= dict(angle_strides=strides, rotated=("*bf16",) * 2, rotated_strides=(strides,) * 2, grad_angles="*fp32")
     if not grad:
         constants |= dict(rotated=None, rotated_strides=None, grad_angles=None)
-    signature = dict.fromkeys(turn_kernel.arg_names, "i32") | types | dict.fromkeys(constants, "constexpr")
-    kernel = triton.compile(triton.compiler.ASTSource(turn_kernel, signature, constants), GPUTarget("cuda", 90, 32))
+    signature = dict.fromkeys(rotation_kernel.arg_names, "i32") | types | dict.fromkeys(constants, "constexpr")
+    kernel = triton.compile(triton.compiler.ASTSource(rotation_kernel, signature, constants), GPUTarget("cuda", 90, 32))
     print("sm_90" in kernel.asm["ptx"] and len(kernel.asm["cubin"]) > 0)
 """
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

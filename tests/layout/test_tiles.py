@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from timm_rope_vit import Attention, AxialRope, MixedRope, RelativeBias, set_attention_backend
 from timm_rope_vit.layers.bias import DecomposedBias, MlpBias
-from timm_rope_vit.ops.layout import grid_layout
-from timm_rope_vit.ops.tiles import in_overlapping_windows
+from timm_rope_vit.layout.layout import grid_layout
+from timm_rope_vit.layout.tiles import in_overlapping_windows
 
 
 def random_layer(seed, **options):
@@ -35,12 +35,12 @@ def test_every_path_follows_the_formula(seed, monkeypatch):
         [x, *layer.parameters()],
     )
     expected = (expected, *gradients(expected, leaves))
-    monkeypatch.setattr("timm_rope_vit.ops.parts._MIN_QUERIES", 8)
-    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_BUDGET", [1, 700, 10**6][seed % 3])
-    monkeypatch.setattr("timm_rope_vit.ops.parts._MIN_ROWS", 1 if seed < 10 else 8)
+    monkeypatch.setattr("timm_rope_vit.ops.fast.chunks._MIN_QUERIES", 8)
+    monkeypatch.setattr("timm_rope_vit.ops.fast.plan.CPU_BUDGET", [1, 700, 10**6][seed % 3])
+    monkeypatch.setattr("timm_rope_vit.ops.fast.chunks._MIN_ROWS", 1 if seed < 10 else 8)
     for backend, dense_tokens in (("auto", 600), ("auto", 0), ("math", 600)):
         set_attention_backend(backend)
-        monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_MAX_WHOLE_TOKENS", dense_tokens)
+        monkeypatch.setattr("timm_rope_vit.ops.fast.plan.CPU_MAX_WHOLE_TOKENS", dense_tokens)
         actual = layer(x, layout=layout)
         assert_close((actual, *gradients(actual, leaves)), expected)
 
@@ -63,8 +63,8 @@ def test_windows_hold_for_a_masked_subset(seed):
 @pytest.mark.parametrize("whole_tokens", [0, 600])
 @pytest.mark.parametrize("seed", range(1, 9))
 def test_windows_hold_for_a_subset(seed, whole_tokens, repeats, monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_MAX_WHOLE_TOKENS", whole_tokens)
-    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_BUDGET", 1 if seed % 3 else 10**6)  # a part may hold no query
+    monkeypatch.setattr("timm_rope_vit.ops.fast.plan.CPU_MAX_WHOLE_TOKENS", whole_tokens)
+    monkeypatch.setattr("timm_rope_vit.ops.fast.plan.CPU_BUDGET", 1 if seed % 3 else 10**6)  # a part may hold no query
     layer, x, grid, window, places = random_layer(seed)
     prefix, reaches, leaves = layer.num_prefix_tokens, oracles.within_reach(grid, window), [x, *layer.parameters()]
     keep = torch.stack([torch.randperm(grid[0] * grid[1])[[0, 1, 0 if repeats else 2]] for _ in x])
@@ -77,7 +77,7 @@ def test_windows_hold_for_a_subset(seed, whole_tokens, repeats, monkeypatch):
 
 @pytest.mark.parametrize("seed", [2, 6, 9])
 def test_parts_have_second_derivatives_and_replay_their_dropout(seed, monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.ops.paths.CPU_MAX_WHOLE_TOKENS", 0)
+    monkeypatch.setattr("timm_rope_vit.ops.fast.plan.CPU_MAX_WHOLE_TOKENS", 0)
     layer, x, grid, window, _ = random_layer(seed, attn_drop=0.3)
     layout = in_overlapping_windows(grid_layout(x, grid, layer.num_prefix_tokens, None, None), window, x)
 

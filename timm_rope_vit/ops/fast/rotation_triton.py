@@ -9,7 +9,7 @@ _TILE_PAIRS = 1024  # pairs of q per program
 
 
 @triton.jit
-def turn_kernel(
+def rotation_kernel(
     sources: tl.tuple,  # q and k, or their gradients; a third, for v, is only copied
     source_strides: tl.tuple,
     stacked: tl.tensor,
@@ -65,7 +65,7 @@ def launch(sources: list[Tensor], angles: Tensor, rotated: list[Tensor], stacked
     rows, pair_block = sequences * tokens * heads, triton.next_power_of_2(head_dim // 2)
     row_block = max(1, _TILE_PAIRS // pair_block)
     with torch.cuda.device_of(stacked):
-        turn_kernel[(triton.cdiv(rows, row_block),)](
+        rotation_kernel[(triton.cdiv(rows, row_block),)](
             *(*_with_strides(sources), stacked, angles, angles.stride()[:3]),
             *((*_with_strides(rotated), grad_angles) if rotated else (None, None, None)),
             *(rows, tokens, parts, heads, head_dim // 2, row_block, pair_block),

@@ -1,16 +1,22 @@
-"""Our own checkpoint format: the sizes that it records beside the weights, and what loading fits or refuses.
+"""The sizes that our checkpoints record beside the weights, and what loading fits or refuses.
 
 `fit_*` are `load_state_dict` pre-hooks. So they also serve a layer in a user's network, and timm's
 `checkpoint_path=` and `--resume`, which skip the checkpoint filter.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from .ops.resample import resample_embedding, resample_offsets, resample_table
+from ..ops.resample import resample_offsets, resample_table
+
+if TYPE_CHECKING:
+    from .bias import DecomposedBias, MlpBias, RelativeBias
+    from .coordinates import CoordinateEncoding
+    from .rope import Rope
+    from .stage import Stage
 
 State = dict[str, Tensor]
 
@@ -39,35 +45,21 @@ def saved_size(buffer: Tensor, expected: Sequence[int] | None = None) -> tuple[i
     return tuple(round(side) for side in sides)
 
 
-def fit_embedding(backbone: Any, state: State, prefix: str, *_: Any) -> None:
-    """Resample the absolute embedding to the model's grid."""
-    saved, grid = state.get(prefix + "pos_embed_grid"), list(backbone.patch_embed.grid_size)
-    if saved is not None and not saved.is_meta and prefix + "pos_embed" in state:
-        embedding, stored = state[prefix + "pos_embed"], list(saved_size(saved, grid))
-        if len(stored) != len(grid):
-            raise ValueError(f"These weights are for {len(stored)} axes, not {len(grid)}. Check patch_size.")
-        resampled = resample_embedding(
-            embedding, stored, grid, backbone.pos_embed_antialias, None, backbone.keeps_scale
-        )
-        state[prefix + "pos_embed"] = resampled.contiguous()
-        state[prefix + "pos_embed_grid"] = size_buffer(grid, saved.device)
-
-
-def fit_table(bias: Any, state: State, prefix: str, *_: Any) -> None:
+def fit_table(bias: "RelativeBias", state: State, prefix: str, *_: object) -> None:
     """Fit a bias table to the layer's grid."""
     saved = state.get(prefix + "table")
     if saved is not None and saved.ndim == bias.table.ndim:
         state[prefix + "table"] = resample_table(saved, list(bias.grid), None, bias.keeps_scale)
 
 
-def fit_offsets(bias: Any, state: State, prefix: str, *_: Any) -> None:
+def fit_offsets(bias: "DecomposedBias", state: State, prefix: str, *_: object) -> None:
     """Fit SAM's two tables to the layer's grid."""
     for axis, name in enumerate(("rows", "columns")):
         if prefix + name in state:
             state[prefix + name] = resample_offsets(state[prefix + name], list(bias.grid), axis, None, bias.keeps_scale)
 
 
-def fit_window(stage: Any, state: State, prefix: str, *_: Any) -> None:
+def fit_window(stage: "Stage", state: State, prefix: str, *_: object) -> None:
     """Refuse weights from another window, which no weight's shape would show."""
     for key, saved in state.items():
         if key.startswith(prefix) and key.endswith(".attn.window") and not saved.is_meta:
@@ -79,14 +71,14 @@ def fit_window(stage: Any, state: State, prefix: str, *_: Any) -> None:
             state[key] = size_buffer(window, saved.device)
 
 
-def fit_train_grid(encoding: Any, state: State, prefix: str, *_: Any) -> None:
+def fit_train_grid(encoding: "CoordinateEncoding | MlpBias", state: State, prefix: str, *_: object) -> None:
     """Take over the training grid."""
     grid = state.get(prefix + "train_grid")
     if grid is not None and not grid.is_meta:
         state[prefix + "train_grid"] = size_buffer(saved_size(grid, encoding.initial_grid), grid.device)
 
 
-def fit_freqs(rope: Any, state: State, prefix: str, *_: Any) -> None:
+def fit_freqs(rope: "Rope", state: State, prefix: str, *_: object) -> None:
     """Take over learned frequencies. Fixed ones must be the layer's own."""
     freqs = state.get(prefix + "freqs")
     if freqs is None:
@@ -101,7 +93,7 @@ def fit_freqs(rope: Any, state: State, prefix: str, *_: Any) -> None:
     state[prefix + "freqs"] = freqs.to(rope.freqs.dtype)
 
 
-def _exact_axial(rope: Any, saved: Tensor) -> Tensor:
+def _exact_axial(rope: "Rope", saved: Tensor) -> Tensor:
     """A checkpoint may have been stored in 16 bits; the exact frequencies then replace the rounded ones."""
     own = rope.initial_freqs()
     roundings = (own.to(dtype).float() for dtype in (torch.float32, torch.float16, torch.bfloat16))

@@ -7,11 +7,12 @@ from torch.utils._pytree import tree_leaves
 
 from timm_rope_vit import Attention, RelativeBias
 from timm_rope_vit.layers.bias import DecomposedBias
-from timm_rope_vit.ops import parts, paths
-from timm_rope_vit.ops.attention import attend, attention_logits
-from timm_rope_vit.ops.layout import grid_layout
-from timm_rope_vit.ops.position import Position, position_terms
-from timm_rope_vit.ops.tiles import in_overlapping_windows
+from timm_rope_vit.layout.layout import grid_layout
+from timm_rope_vit.layout.tiles import in_overlapping_windows
+from timm_rope_vit.ops.attention import attention_logits
+from timm_rope_vit.ops.bias import Position, position_terms
+from timm_rope_vit.ops.dispatch import attend
+from timm_rope_vit.ops.fast import chunks, plan
 
 
 class LargestAllocation(TorchDispatchMode):
@@ -33,7 +34,7 @@ def layer(grid, **kwargs):
 
 @pytest.mark.parametrize("case", ["table", "table with dropout", "decomposed", "windows"])
 def test_a_large_grid_neither_makes_nor_keeps_a_tokens_by_tokens_tensor(case, monkeypatch):
-    monkeypatch.setattr(paths, "CPU_BUDGET", 2**19)
+    monkeypatch.setattr(plan, "CPU_BUDGET", 2**19)
     tokens, saved = 1 + 48 * 48, {}
 
     def record(tensor):
@@ -54,7 +55,7 @@ def test_a_large_grid_neither_makes_nor_keeps_a_tokens_by_tokens_tensor(case, mo
     )
 
 
-def test_parts_replay_their_dropout_in_the_backward_pass():
+def test_chunks_replay_their_dropout_in_the_backward_pass():
     attn = layer((26, 25), attn_drop=0.3).double().train()
     x, direction = torch.randn(2, 1, 651, 8, dtype=torch.float64)
 
@@ -66,7 +67,7 @@ def test_parts_replay_their_dropout_in_the_backward_pass():
     assert_close((gradient * direction).sum(), (loss(x + 1e-6 * direction) - loss(x - 1e-6 * direction)) / 2e-6)
 
 
-def test_parts_match_the_dense_bias_under_autocast():
+def test_chunks_match_the_dense_bias_under_autocast():
     attn, x = layer((26, 25)), torch.randn(2, 651, 8)
     with torch.autocast("cpu", torch.bfloat16):
         blocks = attn(x, (26, 25))
@@ -82,8 +83,8 @@ def test_parts_match_the_dense_bias_under_autocast():
 
 
 @pytest.mark.parametrize("table_heads", [1, 3])
-def test_parts_too_large_for_all_heads_match_the_formula(table_heads, monkeypatch):
-    monkeypatch.setattr(paths, "CPU_BUDGET", 2 * 2 * 200 * 651)  # two heads, then the third
+def test_chunks_too_large_for_all_heads_match_the_formula(table_heads, monkeypatch):
+    monkeypatch.setattr(plan, "CPU_BUDGET", 2 * 2 * 200 * 651)  # two heads, then the third
     shapes = [(2, 651, 3, 3, 4), (table_heads, 51, 49), (table_heads, 3)]
     qkv, table, prefix = inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
     layout = grid_layout(qkv, [26, 25], 1, None, None)
@@ -96,7 +97,7 @@ def test_parts_too_large_for_all_heads_match_the_formula(table_heads, monkeypatc
 @pytest.mark.parametrize("products", [torch.float32, torch.bfloat16], ids=["as on a CPU", "as on CUDA"])
 def test_large_logits_in_bf16_keep_their_gradients(products, monkeypatch):
     """Real DINOv2 logits reach hundreds, with small differences between them."""
-    monkeypatch.setattr(parts, "_product_dtype", lambda q: products)
+    monkeypatch.setattr(chunks, "_product_dtype", lambda q: products)
     qkv = torch.randn(1, 650, 3, 2, 16)
     qkv[:, :, :2, :, 0] = 32 + 0.1 * qkv[:, :, :2, :, 0]
     qkv = qkv.bfloat16().requires_grad_()
@@ -111,7 +112,7 @@ def test_large_logits_in_bf16_keep_their_gradients(products, monkeypatch):
 
 @pytest.mark.parametrize(("bias", "window", "dropout"), [("table", 9, 0.25), ("decomposed", 3, 0), ("table", 3, 0)])
 def test_the_operators_pass_opcheck(bias, window, dropout, monkeypatch):
-    monkeypatch.setattr(paths, "CPU_MAX_WHOLE_TOKENS", 0)
+    monkeypatch.setattr(plan, "CPU_MAX_WHOLE_TOKENS", 0)
     model, calls = small("vit_relbias_tiny", rel_bias=bias, window_size=window, attn_drop_rate=dropout).train(), []
 
     class Recorder(TorchDispatchMode):
@@ -129,16 +130,34 @@ def test_the_operators_pass_opcheck(bias, window, dropout, monkeypatch):
         assert torch.Tag.cudagraph_unsafe in operator.tags
 
 
-def test_parts_drop_their_share_and_need_no_devices_random_state(monkeypatch):
-    monkeypatch.setattr(paths, "CPU_MAX_WHOLE_TOKENS", 0)
-    monkeypatch.delattr("torch.utils.checkpoint.get_device_states")  # it fails on MPS
-    monkeypatch.delattr("torch.random.fork_rng")
+class RandomDraws(TorchDispatchMode):
+    """Each random operation's name, and whether it brought a generator of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.draws = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "timm_rope_vit":  # look inside
+            with self:
+                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self.draws.append((func.overloadpacket.__name__, (kwargs or {}).get("generator") is not None))
+        return func(*args, **kwargs or {})
+
+
+def test_chunks_drop_their_share_and_need_no_devices_random_state(monkeypatch):
+    """Saving and restoring that state fails on MPS. So one seed is drawn, and both passes start from it."""
+    monkeypatch.setattr(plan, "CPU_MAX_WHOLE_TOKENS", 0)
     q, v = torch.zeros(8, 32, 4, 32), torch.eye(32)[:, None].repeat(8, 1, 4, 1).requires_grad_()
     position, layout = Position(table=torch.zeros(1, 1, 3 + 7 * 15)), grid_layout(q, [4, 8], 0, None, None)
-    weights = attend(torch.stack((q, q, v), dim=2), position, layout, 1.0, 0.25)
+    with RandomDraws() as seen:
+        weights = attend(torch.stack((q, q, v), dim=2), position, layout, 1.0, 0.25)
+        (grad_v,) = torch.autograd.grad(weights.sum(), v)
+    assert seen.draws == [("randint", False), ("rand", True), ("rand", True)]
     assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
     assert_close(weights.max(), torch.tensor(1 / 32 / 0.75))
-    assert_close(torch.autograd.grad(weights.sum(), v)[0][..., 0], weights.sum(dim=1).transpose(1, 2))
+    assert_close(grad_v[..., 0], weights.sum(dim=1).transpose(1, 2))
 
 
 def naflex_batch(side):
@@ -163,7 +182,7 @@ MODES = {
 
 @pytest.mark.parametrize("mode", MODES)
 def test_windows_are_linear_in_every_mode(mode, monkeypatch):
-    monkeypatch.setattr(paths, "CPU_MAX_WHOLE_TOKENS", 10**9)  # one call, as on a GPU
+    monkeypatch.setattr(plan, "CPU_MAX_WHOLE_TOKENS", 10**9)  # one call, as on a GPU
     model, peaks = small("vit_relbias_tiny", depth=1, window_size=6, patch_drop_rate=0.5), []
     for side in (24, 48):
         with torch.profiler.profile(profile_memory=True) as profile:

@@ -3,41 +3,47 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-Mode = Literal["eager", "compile", "export", "transform"]
-Function = TypeVar("Function", bound=Callable[..., Any])
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
-def leaf(function: Function) -> Function:
+def leaf(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Make FX record a function as one call, wherever it is imported, so that it may branch on shapes."""
 
     @functools.wraps(function)
-    def recorded(*args: Any, **kwargs: Any) -> Any:
+    def recorded(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         for argument in (*args, *kwargs.values()):
             for value in argument if isinstance(argument, list) else (argument,):
                 if isinstance(value, torch.fx.Proxy):
-                    return value.tracer.create_proxy("call_function", recorded, args, kwargs)
+                    return value.tracer.create_proxy("call_function", recorded, args, kwargs)  # type: ignore[return-value]
         return function(*args, **kwargs)
 
     recorded.__prepare_scriptable__ = lambda: function  # type: ignore[attr-defined]
-    return recorded  # type: ignore[return-value]
+    return recorded
 
 
-def current_mode(*tensors: Tensor | None) -> Mode:
-    """`"export"` includes `torch.jit.trace`, and `"transform"` is `torch.func` or forward-mode autograd."""
+def current_mode(inputs: list[Tensor | None] | None = None) -> str:
+    """One of "script", "export", "transform", "compile" and "eager".
+
+    "export" includes `torch.jit.trace`. "transform" is `torch.func`, or forward-mode autograd on one of `inputs`.
+    """
+    if torch.jit.is_scripting():
+        return "script"
     if torch.jit.is_tracing() or _is_exporting():
         return "export"
-    if is_transformed():
+    if torch._C._are_functorch_transforms_active():
         return "transform"
     if torch.compiler.is_compiling():
         return "compile"
-    return "transform" if any(t is not None and unpack_dual(t).tangent is not None for t in tensors) else "eager"
+    has_tangent = any(x is not None and unpack_dual(x).tangent is not None for x in inputs or ())
+    return "transform" if has_tangent else "eager"
 
 
 @torch.compiler.assume_constant_result  # before torch 2.12, Dynamo itself would answer yes under plain compile
@@ -47,38 +53,36 @@ def _is_exporting() -> bool:
 
 def is_dynamic(sizes: list[int]) -> bool:
     """Whether a graph is being recorded for other sizes too. It would keep only one side of a branch on them."""
-    return False if torch.jit.is_scripting() else torch.jit.is_tracing() or not all(map(has_static_value, sizes))
-
-
-def is_transformed() -> bool:
-    """Whether this call is inside `torch.func`."""
-    return False if torch.jit.is_scripting() else torch._C._are_functorch_transforms_active()
-
-
-def is_eager() -> bool:
-    return False if torch.jit.is_scripting() else current_mode() == "eager"
+    if torch.jit.is_scripting():
+        return False
+    return torch.jit.is_tracing() or not all(map(has_static_value, sizes))
 
 
 def as_index(x: Tensor) -> Tensor:
     """Core ML's converter computes some integer operations in floats, so an exported graph casts indices back."""
-    if torch.jit.is_scripting():
-        return x
     return x.int().long() if current_mode() == "export" else x
 
 
 def is_readable(x: Tensor) -> bool:
     """Whether Python can look at the values of `x` without waiting for a device or breaking a graph."""
-    return False if torch.jit.is_scripting() else type(x) is Tensor and x.is_cpu and is_eager()
+    return current_mode() == "eager" and x.is_cpu and not is_subclass(x)
+
+
+@torch.jit.unused
+def is_subclass(x: Tensor) -> bool:
+    """Such as a fake tensor, which has no values, or one whose own code sees every operation."""
+    return type(x) is not Tensor
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The dtype that a linear layer gives `x`."""
     if torch.jit.is_scripting():
         return x.dtype
-    return torch.get_autocast_dtype(x.device.type) if _is_autocast(x) and x.dtype != torch.float64 else x.dtype
+    is_cast = _is_autocast(x) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
 
 
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     return torch.autocast(x.device.type, enabled=False) if _is_autocast(x) else nullcontext()
 
 

@@ -1,0 +1,1 @@
+"""Where the tokens are, and who sees whom: grid arithmetic, masks, windows and tiles."""
