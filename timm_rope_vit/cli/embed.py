@@ -54,6 +54,7 @@ def _results(args: argparse.Namespace, files: list[str]) -> Iterator[tuple[Any, 
     device, model = usable_device(args.device), running.open_model(args.model)
     if args.dense:
         model = model if isinstance(model, Backbone) else convert(model)  # timm's own take one size
+        assert isinstance(model, Backbone)
         transform, forward = dense.dense_transform(model), dense.dense_features(model)
     else:
         transform = running.native_transform(model) if args.native else running.eval_transform(model)

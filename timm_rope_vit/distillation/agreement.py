@@ -14,7 +14,7 @@ _LOGITS_WEIGHT = 0.35
 
 
 class Outputs(NamedTuple):
-    patches: Tensor  # (images, ..., width)
+    patches: Tensor  # (images, rows, columns, width)
     pooled: Tensor  # (images, width)
     logits: Tensor  # without a head, the pooled vector again
     inner: list[Tensor]  # the outputs of some blocks, (images, width, rows, columns)
@@ -23,10 +23,7 @@ class Outputs(NamedTuple):
 def outputs_of(model: Any, images: Tensor, blocks: list[int]) -> Outputs:
     images = images[:, : model.in_chans]
     features, inner = model.forward_intermediates(images, blocks) if blocks else (model.forward_features(images), [])
-    if getattr(model, "neck", None) is not None:
-        patches = features.movedim(1, -1)
-    else:
-        patches = features[:, getattr(model, "num_prefix_tokens", 0) :]
+    patches = model.as_feature_map(features, images.shape[2:])
     pooled = model.forward_head(features, pre_logits=True)
     logits = model.get_classifier()(pooled)
     return Outputs(patches.float(), pooled.flatten(1).float(), logits.float(), [x.float() for x in inner])

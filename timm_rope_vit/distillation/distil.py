@@ -147,7 +147,7 @@ def _share_of_peak_rate(step: int, steps: int) -> float:
 def _fit_for(student: Any, teacher: Any) -> Callable[[Any, Any, Tensor], None] | None:
     """How a ViT's new encoding can start near the teacher, without gradients."""
     ours, theirs = model_arguments(student), model_arguments(teacher)
-    if student.pads_windows:
+    if any(info.window_mode == "padded" for info in student.describe_blocks()):
         return None
     if ours["rel_bias"] == "table":
         return fit_tables

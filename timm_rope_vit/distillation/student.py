@@ -76,4 +76,4 @@ def _defaults(teacher: Any, own: Args, options: Args) -> Args:
 
 def _is_tied_to_a_canvas(args: Args) -> bool:
     """Whether this is a ViT with an absolute embedding, other than SAM, which has windows and offsets already."""
-    return bool(args["abs_pos"]) and "depths" not in args and args["window_mode"] != "padded"
+    return bool(args["abs_pos"]) and args.get("window_mode") == "overlapping"

@@ -16,7 +16,6 @@ from ..hub.pixels import adopt_white_level
 from ..inference.running import eval_transform, input_size, open_model, readable, run_on_files
 from ..layers.coordinates import CoordinateEncoding
 from ..models.backbone import Backbone
-from ..models.swin import SwinTransformer
 from ..system.devices import usable_device
 from .labelling import Sample, files_by_folder, label_files
 
@@ -97,7 +96,9 @@ def _under_rules(source: str, coords: Sequence[str]) -> Iterator[tuple[str, nn.M
 
 
 def _window_rules(model: nn.Module, windows: Sequence[str]) -> Sequence[str]:
-    return windows if isinstance(model, SwinTransformer) else [""]
+    """Only shifted windows can be scaled after training."""
+    blocks = model.describe_blocks() if isinstance(model, Backbone) else []
+    return windows if any(info.window_mode == "shifted" for info in blocks) else [""]
 
 
 def _with_scaled_windows(model: Any, size: tuple[int, int]) -> nn.Module:

@@ -24,7 +24,6 @@ from ..importing.description import Description
 from ..importing.timm_parts import carried_cfg
 from ..importing.verify import excess_error, other_size
 from ..layers.saved_sizes import saved_size
-from ..models.arguments import VitArguments
 from ..models.backbone import Backbone
 from ..models.features import Features
 from ..ops.resample import resample_table
@@ -103,7 +102,7 @@ def save_for_timm(model: Any, folder: Path, rates: dict[str, float]) -> Saved:
 def _timm_resizes_alike(model: Backbone) -> bool:
     """Whether timm's `dynamic_img_size` has the model's own rule for every other size."""
     args = model_arguments(model)
-    if "depths" in args or args["rel_bias"] != "none" or any(VitArguments(**args).windowed_blocks()):
+    if args["rel_bias"] != "none" or any(info.window is not None for info in model.describe_blocks()):
         return False
     if args["abs_pos"] and (args.get("coords") == "index" or not args["pos_embed_antialias"]):
         return False
@@ -172,9 +171,9 @@ def _timm_arguments(model: Any, any_size: bool) -> Args:
     args |= {"img_size": stem.img_size, "patch_size": stem.patch_size, "init_values": args.get("init_values") or None}
     if any_size:  # timm counts only whole patches when it sizes its embedding
         args["img_size"] = tuple(count * side for count, side in zip(stem.grid_size, stem.patch_size, strict=True))
-    if args["norm_layer"] == "layernorm" or "depths" in args:
+    if args["norm_layer"] == "layernorm" or model.family == "swin":
         del args["norm_layer"]  # so that a name keeps its own eps
-    if "depths" in args:
+    if model.family == "swin":
         counted_in = args.get("pretrained_window_sizes") or [0] * len(model.window_sizes)
         counted_in = [given or window for given, window in zip(counted_in, model.window_sizes, strict=False)]
         return args | {

@@ -36,7 +36,7 @@ def filter_checkpoint(checkpoint: dict[str, Any], model: Any, request: Request) 
     own, windows = model.state_dict(), getattr(model, "window_sizes", None)
     found, state = _unwrap(state)
     _check_axes(found.rename(state) if found else state, model)
-    if found and found.backbone == ("swin" if windows else "vit"):
+    if found and found.backbone == model.family:
         args = request.trained_with(cfg) | {"window_size": windows}
         state = found.translate(state, Target(args, cfg["input_size"][1:]))
 

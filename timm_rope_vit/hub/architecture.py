@@ -4,8 +4,8 @@ from ..layers.bias import DecomposedBias, MlpBias, RelativeBias
 from ..layers.distance import DistanceBias
 from ..layers.rope import AxialRope, MixedRope
 from ..models.backbone import Backbone
-from ..models.swin import SwinTransformer
 
+_FAMILIES = {"vit": "ViT", "swin": "Swin"}
 _ENCODINGS: dict[type, str] = {
     AxialRope: "axial RoPE",
     MixedRope: "mixed RoPE",
@@ -22,6 +22,6 @@ def architecture_in_words(model: Backbone) -> str:
     for name, module in model.named_modules():
         if name.endswith((".rope", ".rel_bias")):
             encodings.append(_ENCODINGS.get(type(module), type(module).__name__))
-    family = "Swin" if isinstance(model, SwinTransformer) else "ViT"
+    family = _FAMILIES[model.family]
     position = " and ".join(dict.fromkeys(encodings)) or "no position encoding"
     return f"a {family} of width {model.embed_dim} with {position}"

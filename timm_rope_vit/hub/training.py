@@ -36,10 +36,5 @@ def record_training(model: Any, task: str, data_config: dict[str, Any]) -> None:
 
 def trained_grid(model: Any, name: str) -> Sequence[int]:
     """The grid that the encoding of this name covers: its window if it counts from one, or else the input's patches."""
-    index = int(name.split(".")[1])  # of the stage in a Swin, and of the block in a ViT
-    sides, model = input_shape(model)[1:], backbone_of(model)
-    if name.startswith("layers."):
-        return model.window_sizes[index]
-    if model.pads_windows and model.is_windowed[index]:
-        return model.window_size
-    return model.patch_embed.dynamic_feat_size(sides)
+    blocks = backbone_of(model).describe_blocks(input_shape(model)[1:])
+    return next(info.encoding_grid for info in blocks if name.startswith(f"{info.name}."))

@@ -23,7 +23,7 @@ from .timm_vit import VITS, describe_vit
 def describe(model: Any) -> Description:
     if isinstance(model, Backbone):
         args = model_arguments(model) | drop_rates(model)
-        return Description("swin" if "depths" in args else "vit", args, dict(model.state_dict()), carried_cfg(model))
+        return Description(model.family, args, dict(model.state_dict()), carried_cfg(model))
     if isinstance(model, Features):
         raise ValueError("Convert the model without features_only, save it, and load that folder with features_only.")
     if type(model) in (swin_transformer.SwinTransformer, swin_transformer_v2.SwinTransformerV2):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..layers.attention import Attention
 from ..layout.layout import Gather, Layout
-from ..models.backbone import Backbone
+from ..models.backbone import Backbone, BlockInfo
 from ..models.evaluating import evaluating
 
 Query = Literal["mean", "class", "all"] | tuple[int, int]
@@ -42,24 +42,25 @@ def attention_maps(
     if model.patch_embed.num_axes != 2:
         raise ValueError("attention_maps draws on images. For three axes, hook attn_drop under the math back end.")
     _check_query(query, model, images)
-    layers = [(name, module) for name, module in model.named_modules() if isinstance(module, Attention)]
-    indices = range(len(layers)) if blocks is None else [blocks] if isinstance(blocks, int) else blocks
-    if not all(-len(layers) <= index < len(layers) for index in indices):
-        raise ValueError(f"The model has blocks 0 to {len(layers) - 1}, not {blocks}.")
-    chosen = dict(layers[index] for index in indices)
+    infos = model.describe_blocks(images.shape[2:])
+    indices = range(len(infos)) if blocks is None else [blocks] if isinstance(blocks, int) else blocks
+    if not all(-len(infos) <= index < len(infos) for index in indices):
+        raise ValueError(f"The model has blocks 0 to {len(infos) - 1}, not {blocks}.")
+    chosen = {infos[index].name: infos[index] for index in indices}
 
     maps: dict[str, Tensor] = {}
     with evaluating(model), ExitStack() as undo:
-        for name, layer in chosen.items():
-            halvings = int(name.split(".")[1]) if name.startswith("layers.") else 0
-            tall, wide = (side << halvings for side in model.patch_embed.patch_size)
-            patch = query if isinstance(query, str) else (query[0] // tall, query[1] // wide)
-            grid = [-(-side >> halvings) for side in model.patch_embed.dynamic_feat_size(images.shape[2:])]
-            if not isinstance(patch, str):  # the stem may drop an edge
-                patch = min(patch[0], grid[0] - 1), min(patch[1], grid[1] - 1)
-            undo.enter_context(_recording(layer, grid, patch, partial(maps.__setitem__, name)))
+        for name, info in chosen.items():
+            own_query = query if isinstance(query, str) else _token_under(query, info)
+            undo.enter_context(_recording(info.block.attn, info.grid, own_query, partial(maps.__setitem__, name)))
         model(images)
-    return {name.removesuffix(".attn"): maps[name] for name in chosen}
+    return {name: maps[name] for name in chosen}
+
+
+def _token_under(pixel: tuple[int, int], info: BlockInfo) -> tuple[int, int]:
+    """Or the nearest one, where the stem drops an edge."""
+    row, column = (min(at // step, side - 1) for at, step, side in zip(pixel, info.stride, info.grid, strict=True))
+    return row, column
 
 
 @contextmanager

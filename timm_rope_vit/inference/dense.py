@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from ..models.backbone import Backbone
 from .running import Transform, normalising
 
 MAX_GLOBAL_PIXELS = 4096 * 4096  # half an hour for a ViT-S on two cores, and four times that at twice the pixels
@@ -15,9 +15,9 @@ _PICTURE_SIDE = 1024  # the least length of a picture's longer side
 _SAMPLE = 2**14  # patches that decide the components and the colours' range
 
 
-def dense_transform(model: Any) -> Transform:
+def dense_transform(model: Backbone) -> Transform:
     """Only normalise an image. Refuse one at which global attention would take hours."""
-    is_linear = all(getattr(model, "is_windowed", [True]))
+    is_linear = all(info.window is not None for info in model.describe_blocks())
 
     def transform(image: Image.Image) -> Tensor:
         if not is_linear and image.width * image.height > MAX_GLOBAL_PIXELS:
@@ -30,14 +30,11 @@ def dense_transform(model: Any) -> Transform:
     return transform
 
 
-def dense_features(model: Any) -> Callable[[Tensor], Tensor]:
+def dense_features(model: Backbone) -> Callable[[Tensor], Tensor]:
     """Images -> (images, rows, columns, width), after the last norm."""
 
     def features(images: Tensor) -> Tensor:
-        output = model.forward_features(images)
-        if output.ndim == 4:  # a neck's map, or a Swin's
-            return output.movedim(1, -1) if hasattr(model, "neck") else output
-        return output[:, model.num_prefix_tokens :].unflatten(1, model.patch_embed.dynamic_feat_size(images.shape[2:]))
+        return model.as_feature_map(model.forward_features(images), images.shape[2:])
 
     return features
 

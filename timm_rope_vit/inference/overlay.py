@@ -34,6 +34,7 @@ def draw_attention(
         query = (pixel[0] * size[0] // image.height, pixel[1] * size[1] // image.width)
     batch = eval_transform(model, size, crop_pct=1.0, crop_mode="squash")(image)[None]
     maps = attention_maps(model, batch, blocks, query)
+    strides = {info.name: info.stride for info in model.describe_blocks()}
 
     columns = min(len(maps) + 1, _PANELS_PER_ROW)
     rows = math.ceil((len(maps) + 1) / columns)
@@ -45,9 +46,8 @@ def draw_attention(
     for panel, (name, weights) in zip(panels[1:], maps.items(), strict=False):
         heat = weights[0].mean(dim=0).float()
         # The last cells hang over the edge by their padding.
-        tall, wide = model.patch_embed.patch_size
-        step = 2 ** int(name.split(".")[1]) if name.startswith("layers.") else 1
-        covered = (0, heat.shape[1] * wide * step, heat.shape[0] * tall * step, 0)
+        tall, wide = strides[name]
+        covered = (0, heat.shape[1] * wide, heat.shape[0] * tall, 0)
         panel.imshow(image.convert("L"), cmap="gray", extent=extent)
         # A few patches often hoard the weight, and would leave the rest black.
         ceiling = float(heat[heat > 0].quantile(0.98))

@@ -1,7 +1,7 @@
 """From images, clips or volumes of any size to a map of tokens."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ class PatchEmbed(nn.Module):
         self.in_chans, self.pad = in_chans, pad
         self.num_axes = 3 if axes_of(patch_size) == 3 else 2
         self.patch_size = as_size("patch_size", patch_size, self.num_axes)
-        convolution: Any = nn.Conv3d if self.num_axes == 3 else nn.Conv2d
+        convolution: Callable[..., nn.Conv2d | nn.Conv3d] = nn.Conv3d if self.num_axes == 3 else nn.Conv2d
         self.proj = convolution(in_chans, dim, self.patch_size, self.patch_size, bias=bias, device=device, dtype=dtype)
         self.norm = norm
         self.set_input_size(img_size)

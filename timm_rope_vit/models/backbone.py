@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import torch
 from timm.layers import LayerNorm, LayerScale, Mlp, RmsNorm, SwiGLUPacked, get_act_layer, trunc_normal_
@@ -45,6 +45,10 @@ class BlockInfo(NamedTuple):
 
 class Backbone(nn.Module):
     """The part of timm's model API that does not depend on the architecture."""
+
+    family: ClassVar[Literal["vit", "swin"]]  # for naming a model, and for matching it with another library's
+    if TYPE_CHECKING:  # TorchScript would read the annotation
+        forward_features: Callable[..., Tensor]
 
     def __init_subclass__(cls, arguments: type[Arguments] | None = None) -> None:
         if arguments:  # `help` and `inspect.signature` show these in place of **kwargs
@@ -213,7 +217,7 @@ def build_block(
         **dd,
     )
     hidden = int(dim * args.mlp_ratio)
-    mlp_options: Any = {"bias": args.proj_bias, "drop": args.proj_drop_rate, **dd}
+    mlp_options: dict[str, Any] = {"bias": args.proj_bias, "drop": args.proj_drop_rate, **dd}
     mlp_options["norm_layer"] = norm if args.scale_mlp_norm else None
     if args.swiglu_mlp:
         mlp: nn.Module = SwiGLUPacked(dim, 2 * hidden, **mlp_options)

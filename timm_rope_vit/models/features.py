@@ -1,5 +1,6 @@
 """What `features_only=True` returns: a backbone's own maps, or a pyramid made of a ViT's."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,11 +10,13 @@ from timm.layers import LayerNorm, get_device_dtype
 from timm.models import FeatureInfo
 from torch import Tensor, nn
 
+from ..layers.checks import Device, FactoryKwargs
 from ..layers.patch_embed import checked_sizes, patch_counts
 from ..layout.grid import zero_outside
 from ..ops.resample import resample_map
 from ..system.timm_private import FeatureGetterNet, feature_take_indices
-from .backbone import position_parameter_names
+from .backbone import Backbone, position_parameter_names
+from .vit import VisionTransformer
 
 STRIDES = (4, 8, 16, 32)
 
@@ -24,7 +27,7 @@ class Features(FeatureGetterNet):
     if TYPE_CHECKING:  # TorchScript would read the annotation
         model: Any
 
-    def __init__(self, model: Any, *args: Any, **options: Any) -> None:
+    def __init__(self, model: Backbone, *args: Any, **options: Any) -> None:
         super().__init__(model, *args, **options)
         self.num_classes, self.num_features = 0, model.num_features  # timm saves these with a model
 
@@ -66,10 +69,10 @@ class Pyramid(Features):
     """
 
     def __init__(
-        self, model: Any, out_indices: int | Sequence[int] = 4, output_stride: int = 32, **options: Any
+        self, model: VisionTransformer, out_indices: int | Sequence[int] = 4, output_stride: int = 32, **options: Any
     ) -> None:
         chosen, _ = feature_take_indices(len(STRIDES), out_indices)  # type: ignore[arg-type]
-        sources = [-(-len(model.blocks) * (level + 1) // len(STRIDES)) - 1 for level in range(len(STRIDES))]
+        sources = [math.ceil(len(model.blocks) * (level + 1) / len(STRIDES)) - 1 for level in range(len(STRIDES))]
         blocks = sorted({sources[level] for level in chosen})
         super().__init__(model, tuple(blocks), **options)
         dim, dd = model.embed_dim, get_device_dtype(model)
@@ -102,8 +105,11 @@ class Level(nn.Module):
     The two finer levels also learn what lies where within a patch, starting from zero.
     """
 
-    def __init__(self, dim: int, stride: int, zoom: int, source: int, **dd: Any) -> None:
+    def __init__(
+        self, dim: int, stride: int, zoom: int, source: int, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
         super().__init__()
+        dd: FactoryKwargs = {"device": device, "dtype": dtype}
         self.stride, self.source, self.zoom = stride, source, zoom
         self.norm = LayerNorm(dim, **dd)
         self.detail = nn.Linear(dim, dim * self.zoom**2, bias=False, **dd) if self.zoom > 1 else None

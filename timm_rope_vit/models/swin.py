@@ -21,6 +21,8 @@ from .pooling import fill_with_mean
 class SwinTransformer(Backbone, arguments=SwinArguments):
     """Swin with RoPE, a relative bias or both, in window-local coordinates."""
 
+    family = "swin"
+
     def __init__(self, **kwargs: Any) -> None:
         args = SwinArguments(**kwargs)
         counted_in = args.pretrained_window_sizes or [0] * len(args.depths)

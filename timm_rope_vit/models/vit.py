@@ -40,6 +40,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
     Its input is a batch of images, or a dict from timm's NaFlex loader.
     """
 
+    family = "vit"
     __jit_unused_properties__ = ["embeds"]  # noqa: RUF012
 
     def __init__(self, **kwargs: Any) -> None:

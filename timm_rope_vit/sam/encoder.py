@@ -40,13 +40,16 @@ class Attention(stock.SamVisionAttention):
             vectors = torch.cat([resample_offsets(table, [side], 0) for table in (self.rel_pos_h, self.rel_pos_w)])
         else:
             vectors = qkv.new_zeros(2 * (2 * side - 1), qkv.shape[-1])
-        position = position_terms(qkv, layout._replace(grid=square), None, vectors, None, reads_queries=True)
+        position = position_terms(
+            qkv, Layout(square, layout.coords, mask=layout.mask), None, vectors, None, reads_queries=True
+        )
         if layout.grid == square:
             return position
-        assert position.lines is not None
-        on_rows, on_columns = position.lines.split(side, dim=-1)  # each (batch, heads, queries, side)
+        assert position.row_column_terms is not None
+        on_rows, on_columns = position.row_column_terms.split(side, dim=-1)  # each (batch, heads, queries, side)
         rows, columns = layout.grid
-        return position._replace(lines=torch.cat(_folded(on_rows, rows) + _folded(on_columns, columns), dim=-1))
+        terms = torch.cat(_folded(on_rows, rows) + _folded(on_columns, columns), dim=-1)
+        return position._replace(row_column_terms=terms)
 
 
 class Layer(stock.SamVisionLayer):

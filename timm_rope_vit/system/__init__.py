@@ -1,1 +1,1 @@
-"""What lies outside this package: files, shells, devices, downloads, and timm's private names."""
+"""What lies outside this package: files, shells, devices, downloads, PyTorch's modes and timm's private names."""
