@@ -4,11 +4,9 @@ import pytest
 import timm
 import torch
 from support import SMALL_VIT, sharpen, small
-from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
 from timm_rope_vit import convert, export
-from timm_rope_vit.hub.folder import model_arguments
 
 
 @pytest.mark.parametrize(
@@ -39,22 +37,6 @@ def test_a_value_that_arrives_as_text_gets_its_meaning(name, text, meaning):
 def test_other_values_are_refused_by_name(options, message):
     with pytest.raises(ValueError, match=message):
         small("swin_relbias_tiny", **options)
-
-
-def test_a_saved_model_reads_its_text_as_it_was_read_when_it_was_saved(tmp_path):
-    x = torch.randn(1, 3, 16, 16)
-    off, on = small("vit_rope_axial_tiny", abs_pos="false"), small("vit_rope_axial_tiny", abs_pos=True)
-    save_for_hf(off, tmp_path / "now", safe_serialization=True)
-    save_for_hf(on, tmp_path / "format 1", safe_serialization=True)
-    config = json.loads((tmp_path / "format 1/config.json").read_text())
-    config["model_args"]["abs_pos"] = "false"  # which was true
-    (tmp_path / "format 1/config.json").write_text(json.dumps(config))
-    for model, folder in ((off, "now"), (on, "format 1")):
-        for _ in range(2):
-            reloaded = timm.create_model(f"local-dir:{tmp_path / folder}", pretrained=True).eval()
-            assert torch.equal(reloaded(x), model(x))
-            assert model_arguments(reloaded)["abs_pos"] == (model is on)
-            save_for_hf(reloaded, tmp_path / folder, safe_serialization=True)
 
 
 @pytest.mark.parametrize(

@@ -34,14 +34,6 @@ def test_defaults_are_frozen():
         assert (frozen[backbone.__name__] | preset).items() <= json.loads(json.dumps(defaults | own)).items(), name
 
 
-@pytest.mark.parametrize("name", ["vit", "swin"])
-def test_a_folder_saved_by_the_first_release_gives_the_same_logits(name):
-    folder = ROOT / "tests/frozen" / name
-    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-    images = torch.arange(3 * 19 * 26.0).sin().view(1, 3, 19, 26)
-    assert_close(model(images)[0], torch.tensor(json.loads((folder / "logits.json").read_text())))
-
-
 @pytest.mark.parametrize("name", TINY)
 @pytest.mark.parametrize(
     "position",

@@ -2,9 +2,13 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .arguments import add_format, check_is_not_the_source, positive
+
+if TYPE_CHECKING:
+    from timm_rope_vit.hub.folder import Save
+    from timm_rope_vit.models.backbone import Backbone
 
 OPTIONS = ["rope", "rel_bias", "abs_pos", "coords", "window_size", "global_attn_indexes", "pyramid", "in_chans"]
 
@@ -52,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def write(model: Any, save: Any, args: argparse.Namespace, verb: str, outcome: str) -> None:
+def write(model: "Backbone", save: "Save", args: argparse.Namespace, verb: str, outcome: str) -> None:
     from timm_rope_vit.formats.notes import read_note
     from timm_rope_vit.hub.architecture import architecture_in_words
     from timm_rope_vit.hub.card import Provenance, as_text

@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from . import convert
 from .arguments import MODEL_HELP, add_device, check_is_not_the_source, positive, size
@@ -32,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     out = args.out.resolve()
     checkpoint = out.with_name(f"{out.name}.unfinished.safetensors")
     options = {name: getattr(args, name) for name in (*_SETTINGS, *convert.OPTIONS)}
-    model: Any = distil(args.source, args.photos, checkpoint=checkpoint, **options)
+    model = distil(args.source, args.photos, checkpoint=checkpoint, **options)
     convert.write(model, save_own, args, "Distilled", "Its outputs are not exactly the source's.")
     print(read_note(model.pretrained_cfg, "distilled"))
     checkpoint.unlink(missing_ok=True)

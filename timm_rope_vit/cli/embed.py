@@ -4,9 +4,12 @@ import argparse
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 from .arguments import add_images, model_files
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     return int(count < len(files))
 
 
-def _results(args: argparse.Namespace, files: list[str]) -> Iterator[tuple[Any, str]]:
+def _results(args: argparse.Namespace, files: list[str]) -> Iterator[tuple["Tensor", str]]:
     """Each image's outputs. One that cannot be used is reported, and the others go on."""
     from tqdm import tqdm
 
@@ -72,7 +75,7 @@ def _results(args: argparse.Namespace, files: list[str]) -> Iterator[tuple[Any, 
         raise ValueError("None of the images can be used, so nothing was written.")
 
 
-def _write_vectors(results: Iterator[tuple[Any, str]], stream: IO[bytes]) -> tuple[int, str]:
+def _write_vectors(results: Iterator[tuple["Tensor", str]], stream: IO[bytes]) -> tuple[int, str]:
     import numpy as np
 
     # A view could keep all tokens of its batch.
@@ -83,7 +86,7 @@ def _write_vectors(results: Iterator[tuple[Any, str]], stream: IO[bytes]) -> tup
     return len(paths), f"embeddings of width {len(vectors[0]):,}"
 
 
-def _write_maps(results: Iterator[tuple[Any, str]], stream: IO[bytes], pictures: list[Path]) -> tuple[int, str]:
+def _write_maps(results: Iterator[tuple["Tensor", str]], stream: IO[bytes], pictures: list[Path]) -> tuple[int, str]:
     """One at a time, whereas `np.savez` would need all of them in memory."""
     from zipfile import ZipFile
 

@@ -1,13 +1,14 @@
 """How closely a student follows its teacher. Cosines give every token the same say, whatever its norm."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..hub.tasks import has_projection, task_of
+from ..models.backbone import Backbone
 
 _POOLED_WEIGHT = 0.3
 _LOGITS_WEIGHT = 0.35
@@ -20,7 +21,7 @@ class Outputs(NamedTuple):
     inner: list[Tensor]  # the outputs of some blocks, (images, width, rows, columns)
 
 
-def outputs_of(model: Any, images: Tensor, blocks: list[int]) -> Outputs:
+def outputs_of(model: Backbone, images: Tensor, blocks: list[int]) -> Outputs:
     images = images[:, : model.in_chans]
     features, inner = model.forward_intermediates(images, blocks) if blocks else (model.forward_features(images), [])
     patches = model.as_feature_map(features, images.shape[2:])
@@ -29,7 +30,7 @@ def outputs_of(model: Any, images: Tensor, blocks: list[int]) -> Outputs:
     return Outputs(patches.float(), pooled.flatten(1).float(), logits.float(), [x.float() for x in inner])
 
 
-def loss_of(student: Any, ours: Outputs, theirs: Outputs) -> Tensor:
+def loss_of(student: Backbone, ours: Outputs, theirs: Outputs) -> Tensor:
     loss = 1 - _cosine(ours.patches, theirs.patches) + _POOLED_WEIGHT * (1 - _cosine(ours.pooled, theirs.pooled))
     for own, wanted in zip(ours.inner, theirs.inner, strict=True):
         loss = loss + (1 - _cosine(own, wanted, dim=1)) / len(ours.inner)
@@ -39,7 +40,7 @@ def loss_of(student: Any, ours: Outputs, theirs: Outputs) -> Tensor:
 
 
 @torch.no_grad()
-def agreement(student: Any, teacher: Any, batches: Iterable[Tensor]) -> dict[str, float]:
+def agreement(student: Backbone, teacher: Backbone, batches: Iterable[Tensor]) -> dict[str, float]:
     """Means over batches of one size, by the names under which they are reported."""
     rows = []
     for images in batches:
@@ -59,7 +60,7 @@ def lowest_cosine(scores: dict[str, float]) -> float:
     return torch.tensor([score for name, score in scores.items() if name.startswith("cosine")]).min().item()
 
 
-def _classifies(model: Any) -> bool:
+def _classifies(model: Backbone) -> bool:
     return model.num_classes > 1 and task_of(model) == "classification"
 
 

@@ -20,6 +20,7 @@ from ..formats.notes import write_note
 from ..hub.folder import model_arguments
 from ..importing.convert import convert
 from ..layers.checks import Size
+from ..models.backbone import Backbone
 from ..ops.backend import cpu_has_bf16
 from ..system.devices import usable_device
 from .agreement import agreement, loss_of, lowest_cosine, outputs_of
@@ -29,12 +30,14 @@ from .rope_fit import fit_rope
 from .student import new_student, open_teacher, take_later_options
 from .table_fit import fit_tables
 
+Fit = Callable[[Backbone, Backbone, Tensor], None]  # starts a student's new encoding from its teacher, on some images
+
 _HELD_OUT_CROPS = 32
 _FIT_PAIRS = 32 * 257**2  # of tokens, in the crops that the tables are fitted on
 _WARM_UP_SHARE = 0.05
 _CLOSE_COSINE, _POOR_COSINE = 0.9, 0.8
 # Learning rates after each kind of fit, by the first of these parts that a parameter's name has.
-_RATES: dict[Any, dict[str, float]] = {
+_RATES: dict[Fit | None, dict[str, float]] = {
     fit_tables: {".rel_bias.": 3e-2, "": 3e-5},
     fit_rope: {".rope.": 3e-3, ".qkv.bias": 1e-2, "norm": 1.5e-3, ".bias": 1.5e-3, ".qkv.": 2e-4, "": 4e-5},
     None: {".rel_bias.table": 3e-2, ".rope.": 3e-3, ".qkv.": 3e-4, "": 7e-5},
@@ -53,7 +56,7 @@ def distil(
     seed: int = 0,
     checkpoint: str | os.PathLike[str] | None = None,
     **options: Any,
-) -> nn.Module:
+) -> Backbone:
     """Convert a model, and train the copy to give the source's outputs again. No labels are needed.
 
     With no options, a ViT loses its absolute embedding, and gets a bias table, `coords="index"` and windows of its
@@ -103,10 +106,10 @@ def distil(
 
 @torch.enable_grad()
 def _train(
-    student: Any, teacher: Any, crops: Crops, steps: int, batch_size: int, file: Path | None, settings: object
+    student: Backbone, teacher: Backbone, crops: Crops, steps: int, batch_size: int, file: Path | None, settings: object
 ) -> None:
     """The student stays in eval mode: dropout would only move it away from the teacher."""
-    device, is_vit = next(student.parameters()).device, hasattr(student, "blocks")
+    device, is_vit = next(student.parameters()).device, student.family == "vit"
     fit = _fit_for(student, teacher) if is_vit else None
     rates = _RATES_OF_TABLES_WITH_A_HEAD if fit is fit_tables and student.num_classes else _RATES[fit]
     optimizer = torch.optim.AdamW(
@@ -123,7 +126,7 @@ def _train(
         fit(student, teacher, next(_batches(crops, range(count), count, device)))
     # The inner blocks show the way to a student that starts far off, or whose head reads few of the last tokens.
     is_guided = is_vit and (fit is not fit_tables or student.num_classes > 0)
-    blocks = list(range(2, len(student.blocks) - 1, 3)) if is_guided else []
+    blocks = list(range(2, len(student.describe_blocks()) - 1, 3)) if is_guided else []
 
     batches = _batches(crops, range(done * batch_size, steps * batch_size), batch_size, device)
     for step, images in enumerate(with_progress(batches, done, steps), done):
@@ -144,7 +147,7 @@ def _share_of_peak_rate(step: int, steps: int) -> float:
     return min((step + 1) / (_WARM_UP_SHARE * steps), 1 - step / steps)
 
 
-def _fit_for(student: Any, teacher: Any) -> Callable[[Any, Any, Tensor], None] | None:
+def _fit_for(student: Backbone, teacher: Backbone) -> Fit | None:
     """How a ViT's new encoding can start near the teacher, without gradients."""
     ours, theirs = model_arguments(student), model_arguments(teacher)
     if any(info.window_mode == "padded" for info in student.describe_blocks()):
@@ -156,7 +159,7 @@ def _fit_for(student: Any, teacher: Any) -> Callable[[Any, Any, Tensor], None] |
     return fit_rope if is_plain and has_linear_heads and ours["rope"] in ("axial", "mixed") else None
 
 
-def _parameter_groups(student: nn.Module, rates: dict[str, float]) -> list[dict[str, Any]]:
+def _parameter_groups(student: Backbone, rates: dict[str, float]) -> list[dict[str, Any]]:
     groups: dict[str, dict[str, Any]] = {part: {"params": [], "lr": rate} for part, rate in rates.items()}
     for name, parameter in student.named_parameters():
         groups[next(part for part in rates if part in name)]["params"].append(parameter)
@@ -190,7 +193,7 @@ def _has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and cpu_has_bf16()
 
 
-def _report(student: Any, before: dict[str, float], after: dict[str, float]) -> None:
+def _report(student: Backbone, before: dict[str, float], after: dict[str, float]) -> None:
     changes = ", ".join(f"the {name} went from {before[name]:.3f} to {after[name]:.3f}" for name in after)
     cosine = lowest_cosine(after)
     if cosine >= _CLOSE_COSINE:

@@ -3,7 +3,6 @@
 import hashlib
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,7 +16,9 @@ _SECONDS_BETWEEN_SAVES = 60
 class SavedRun:
     """`settings` must hold whatever decides the run. Without a `file`, nothing is kept."""
 
-    def __init__(self, file: Path | None, student: Any, optimizer: torch.optim.Optimizer, settings: object) -> None:
+    def __init__(
+        self, file: Path | None, student: torch.nn.Module, optimizer: torch.optim.Optimizer, settings: object
+    ) -> None:
         self.file, self.student, self.optimizer = file, student, optimizer
         self.run, self.saved_at = hashlib.sha256(repr(settings).encode()).hexdigest(), time.monotonic()
 

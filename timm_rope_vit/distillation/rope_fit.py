@@ -7,15 +7,17 @@ and a few waves come near the table.
 
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from ..layers.rope import axial_frequencies
+from ..layers.attention import Attention
+from ..layers.rope import Rope, axial_frequencies
 from ..layout.grid import grid_offsets
+from ..models.backbone import Backbone, blocks_in
 from .student import new_student
-from .table_fit import fit_tables
+from .table_fit import fit_tables, tables_of
 
 _THETA = 100.0  # of mixed RoPE's start; its own 10 leaves no pair slow
 _WAVE_SHARE = 0.25  # of the pairs
@@ -24,13 +26,13 @@ _RIDGE = 3e-3
 
 
 @torch.no_grad()
-def fit_rope(student: Any, teacher: Any, images: Tensor) -> None:
+def fit_rope(student: Backbone, teacher: Backbone, images: Tensor) -> None:
     """Each block is fitted on the outputs of the fitted ones before it."""
     grid, with_tables = list(student.patch_embed.grid_size), new_student(teacher, {})
     fit_tables(with_tables, teacher, images)
 
-    def fit(table: Tensor, attn: Any, inputs: tuple[Tensor]) -> None:
-        rope = attn.rope
+    def fit(table: Tensor, attn: Attention, inputs: tuple[Tensor]) -> None:
+        rope = cast(Rope, attn.rope)
         if isinstance(rope.freqs, torch.nn.Parameter):
             rope.freqs.copy_(axial_frequencies(attn.head_dim, _THETA, rope.axes))
         freqs = rope.freqs[:, 0].flip(0)  # (y and x, pairs)
@@ -40,12 +42,12 @@ def fit_rope(student: Any, teacher: Any, images: Tensor) -> None:
         _add_waves(attn, fastest, _amplitudes(table, freqs[:, fastest], grid) / attn.scale)
 
     with ExitStack() as hooks:
-        for block, guide in zip(student.blocks, with_tables.blocks, strict=True):
-            hooks.enter_context(block.attn.register_forward_pre_hook(partial(fit, guide.attn.rel_bias.table)))
+        for block, guide in zip(blocks_in(student), tables_of(with_tables), strict=True):
+            hooks.enter_context(block.attn.register_forward_pre_hook(partial(fit, guide.table)))
         student.forward_features(images[:, : student.in_chans])
 
 
-def _sort_channels(attn: Any, x: Tensor, pairs: Tensor) -> None:
+def _sort_channels(attn: Attention, x: Tensor, pairs: Tensor) -> None:
     """Give these pairs, in order, the directions by their share of the logits on the tokens `x`."""
     heads = (3, attn.num_heads, attn.head_dim)
     weight, bias = attn.qkv.weight.unflatten(0, heads), attn.qkv.bias.unflatten(0, heads)
@@ -80,7 +82,7 @@ def _amplitudes(table: Tensor, freqs: Tensor, grid: list[int]) -> Tensor:
     return torch.linalg.solve(weighted @ waves + ridge, weighted @ values[:, :, None]).view(len(table), -1, 2)
 
 
-def _add_waves(attn: Any, pairs: Tensor, amplitudes: Tensor) -> None:
+def _add_waves(attn: Attention, pairs: Tensor, amplitudes: Tensor) -> None:
     """q = (a, b) / n and k = (n, 0) add a cos - b sin of the angle between them. This n makes both as short."""
     q_bias, k_bias, _ = attn.qkv.bias.view(3, attn.num_heads, -1, 2)
     length = amplitudes.norm(dim=2, keepdim=True).sqrt().clamp(min=1e-6)

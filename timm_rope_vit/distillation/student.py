@@ -1,24 +1,27 @@
 """The two models of a distillation: the source at the size of the crops, and its changed copy."""
 
 import copy
+import os
 import warnings
-from typing import Any
 
 import torch
+from torch import nn
 
 from ..formats.format import Args
 from ..hub.folder import model_arguments
 from ..hub.tasks import has_projection
 from ..importing.convert import convert
 from ..layers.checks import Size
+from ..layers.rope import Rope
+from ..models.backbone import Backbone
 from ..system.timm_private import update_model_args
 
 _MAX_DEFAULT_GRID = 16  # a step's time grows with the patches, and features need no more
 
 
-def open_teacher(source: Any, img_size: Size | None) -> Any:
+def open_teacher(source: nn.Module | str | os.PathLike[str], img_size: Size | None) -> Backbone:
     """A copy of the source in float32, stored at the size that the student will learn."""
-    teacher: Any = convert(source, exact=False).float().eval().requires_grad_(False)
+    teacher = convert(source, exact=False).float().eval().requires_grad_(False)
     stem, size = teacher.patch_embed, teacher.pretrained_cfg["input_size"][1:]
     if stem.num_axes != 2:
         raise ValueError("distil learns from photos. Give it the image model, and patch_size to inflate that.")
@@ -28,7 +31,7 @@ def open_teacher(source: Any, img_size: Size | None) -> Any:
     return teacher
 
 
-def take_later_options(teacher: Any, options: Args) -> Args:
+def take_later_options(teacher: Backbone, options: Args) -> Args:
     """Remove the options that make a model take other inputs than photos. They are exact, so they can wait."""
     channels = options.get("in_chans") or 0
     keeps_every_channel = channels == 1 or channels > teacher.in_chans
@@ -36,7 +39,7 @@ def take_later_options(teacher: Any, options: Args) -> Args:
     return {name: value for name in names if (value := options.pop(name, None)) is not None}
 
 
-def new_student(teacher: Any, options: Args) -> Any:
+def new_student(teacher: Backbone, options: Args) -> Backbone:
     """The teacher with these of `convert`'s options, and with those that free a ViT from its canvas."""
     own = model_arguments(teacher)
     options = {name: value for name, value in options.items() if value is not None and name != "exact"}
@@ -50,20 +53,20 @@ def new_student(teacher: Any, options: Args) -> Any:
         update_model_args(source, rope_theta=100.0 if options["rope"] == "axial" else 10.0)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*needs fine-tuning")
-        student: Any = convert(source, exact=False, **options)
+        student = convert(source, exact=False, **options)
     if has_projection(teacher):  # a projection has no bias, and its zeros are what tells it from a classifier
         student.get_classifier().bias.requires_grad_(False)
     if teacher.pos_embed is not None and student.pos_embed is None:
         with torch.no_grad():
             if student.patch_embed.proj.bias is not None:  # the part of the embedding that says nothing of position
                 student.patch_embed.proj.bias += teacher.pos_embed.mean(dim=(0, 1))
-        for name, module in student.named_modules():
-            if adds_rope and name.endswith(".rope"):  # mixed frequencies start at zero, which they hardly leave
+        for module in student.modules():
+            if adds_rope and isinstance(module, Rope):  # mixed frequencies would hardly leave zero
                 module.reset_parameters()
     return student
 
 
-def _defaults(teacher: Any, own: Args, options: Args) -> Args:
+def _defaults(teacher: Backbone, own: Args, options: Args) -> Args:
     if not _is_tied_to_a_canvas(own) or options.get("abs_pos"):
         return {}
     defaults: Args = {"abs_pos": False, "window_size": teacher.patch_embed.grid_size}

@@ -2,7 +2,6 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
 
 from timm.utils import natural_key
 
@@ -11,6 +10,7 @@ from ..data.matching import match_classes
 from ..data.source.split_names import SplitNames
 from ..data.source.structure import Tree
 from ..hub.tasks import class_names, task_of
+from ..models.timm_api import TimmModel
 
 Folders = dict[tuple[str, ...], list[Path]]  # the folders from DATA down -> the images there
 Sample = tuple[str, int]  # a file and its class
@@ -40,7 +40,7 @@ def _is_result(path: Path) -> bool:
     )
 
 
-def label_files(files: Folders, model: Any, limit: int | None) -> list[Sample]:
+def label_files(files: Folders, model: TimmModel, limit: int | None) -> list[Sample]:
     """Each image with the output that bears its folder's name; `limit` takes an even spread."""
     names = class_names(model)
     if task_of(model) == "regression":

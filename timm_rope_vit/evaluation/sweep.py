@@ -6,9 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from torch import nn
 from tqdm import tqdm
 
 from ..hub.folder import model_arguments
@@ -16,6 +14,8 @@ from ..hub.pixels import adopt_white_level
 from ..inference.running import eval_transform, input_size, open_model, readable, run_on_files
 from ..layers.coordinates import CoordinateEncoding
 from ..models.backbone import Backbone
+from ..models.features import backbone_of
+from ..models.timm_api import TimmModel
 from ..system.devices import usable_device
 from .labelling import Sample, files_by_folder, label_files
 
@@ -60,13 +60,13 @@ def sweep(
             yield Result(source, rule, window, *size, len(found), 100 * statistics.fmean(found))
 
 
-def labelled_files(data: Path, model: Any, limit: int | None) -> list[Sample]:
+def labelled_files(data: Path, model: TimmModel, limit: int | None) -> list[Sample]:
     """The images under DATA/CLASS/, matched to the model's outputs by name; `limit` takes an even spread."""
     return label_files(files_by_folder(data), model, limit)
 
 
 def hits(
-    model: nn.Module,
+    model: TimmModel,
     samples: Sequence[Sample],
     size: tuple[int, int],
     batch_size: int,
@@ -84,7 +84,7 @@ def hits(
     return found
 
 
-def _under_rules(source: str, coords: Sequence[str]) -> Iterator[tuple[str, nn.Module]]:
+def _under_rules(source: str, coords: Sequence[str]) -> Iterator[tuple[str, TimmModel]]:
     model = open_model(source)
     args = model_arguments(model) if isinstance(model, Backbone) else {}
     has_coords = args.get("rope", "none") != "none" or any(isinstance(m, CoordinateEncoding) for m in model.modules())
@@ -95,20 +95,20 @@ def _under_rules(source: str, coords: Sequence[str]) -> Iterator[tuple[str, nn.M
         yield own, model
 
 
-def _window_rules(model: nn.Module, windows: Sequence[str]) -> Sequence[str]:
+def _window_rules(model: TimmModel, windows: Sequence[str]) -> Sequence[str]:
     """Only shifted windows can be scaled after training."""
     blocks = model.describe_blocks() if isinstance(model, Backbone) else []
     return windows if any(info.window_mode == "shifted" for info in blocks) else [""]
 
 
-def _with_scaled_windows(model: Any, size: tuple[int, int]) -> nn.Module:
+def _with_scaled_windows(model: TimmModel, size: tuple[int, int]) -> TimmModel:
     """A copy whose windows cover the same share of the image as in training."""
     trained = input_size(model)[1:]
     scaled = copy.deepcopy(model)
     scaled.set_input_size(
         window_size=[
             [max(1, round(side * new / old)) for side, new, old in zip(window, size, trained, strict=True)]
-            for window in model.window_sizes
+            for window in backbone_of(model).stage_windows()
         ]
     )
     return scaled

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -67,7 +67,7 @@ def export(
     model = bare_model(model)
     if not isinstance(backbone_of(model), Backbone):
         raise ValueError(f"export takes a timm_rope_vit model; convert this {type(model).__name__} first.")
-    trained: Any = copy.deepcopy(model).cpu().float().eval()
+    trained = copy.deepcopy(cast(Backbone, model)).cpu().float().eval()
     data_config = _complete_data_config(data_config or {}, trained)
     if trained.num_classes != trained.pretrained_cfg.get("num_classes"):
         trained.pretrained_cfg = without_head(trained.pretrained_cfg)

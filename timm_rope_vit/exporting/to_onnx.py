@@ -17,12 +17,13 @@ from ..hub.pixels import recorded_white_level
 from ..hub.tasks import class_names, has_projection, task_of
 from ..hub.usage import onnx_usage
 from ..importing.verify import excess_error, other_size
+from ..models.backbone import Backbone
 from ..models.features import Features
 
 _MAX_INLINE_BYTES = 2**31 - 2**25  # a protobuf holds 2 GiB, and the graph needs some of that
 
 
-def save_for_onnx(model: Any, folder: Path, rates: dict[str, float]) -> Saved:
+def save_for_onnx(model: Backbone, folder: Path, rates: dict[str, float]) -> Saved:
     if isinstance(model, Features) or model.patch_embed.num_axes == 3:
         raise ValueError(
             "The ONNX format takes images and gives one output, so it holds neither a third axis nor features_only. "
@@ -45,7 +46,7 @@ def save_for_onnx(model: Any, folder: Path, rates: dict[str, float]) -> Saved:
     return Saved(model, onnx_usage(config, f"It equals the source at any size, as checked at {checked} px."))
 
 
-def write_graph(model: Any, file: Path, input_size: tuple[int, ...], metadata: dict[str, str]) -> None:
+def write_graph(model: Backbone, file: Path, input_size: tuple[int, ...], metadata: dict[str, str]) -> None:
     from onnxscript import ir
 
     program = _exported(model, torch.zeros(2, *input_size))  # PyTorch would fix a batch of one
@@ -69,7 +70,7 @@ def _cast_like_the_weights(graph: Any) -> None:
             ir.convenience.replace_nodes_and_values(graph, node, [node], [cast], node.outputs, cast.outputs)
 
 
-def _exported(model: Any, example: Tensor) -> Any:
+def _exported(model: Backbone, example: Tensor) -> Any:
     from .onnx_attention import attention  # it imports an optional package
 
     output = "logits" if _has_labels(model) else "embeddings"
@@ -94,11 +95,11 @@ def _exported(model: Any, example: Tensor) -> Any:
             logger.setLevel(level)
 
 
-def _has_labels(model: Any) -> bool:
+def _has_labels(model: Backbone) -> bool:
     return model.num_classes > 0 and not has_projection(model)
 
 
-def _config(model: Any) -> dict[str, Any]:
+def _config(model: Backbone) -> dict[str, Any]:
     config = SIGNATURE | {"format": "onnx"} | resolve_input_data_config(model)
     if max_seq_len := max_seq_len_of(model):
         config |= {"max_seq_len": max_seq_len, "patch_size": model.patch_embed.patch_size}

@@ -8,7 +8,7 @@ import copy
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import timm
 import torch
@@ -23,9 +23,11 @@ from ..importing.describe import describe
 from ..importing.description import Description
 from ..importing.timm_parts import carried_cfg
 from ..importing.verify import excess_error, other_size
+from ..layers.coordinates import CoordinateEncoding
 from ..layers.saved_sizes import saved_size
 from ..models.backbone import Backbone
 from ..models.features import Features
+from ..models.timm_api import TimmModel, create_model
 from ..ops.resample import resample_table
 
 _POOLS = ("", "token", "avg", "avgmax", "max", "map")
@@ -66,7 +68,7 @@ class _Candidate(NamedTuple):
         return len({"rope", "rel_bias"} & set(self.structure)), len(self.structure), len(self.details)
 
 
-def save_for_timm(model: Any, folder: Path, rates: dict[str, float]) -> Saved:
+def save_for_timm(model: Backbone, folder: Path, rates: dict[str, float]) -> Saved:
     """Where timm's rule for other sizes is not the model's, the copy takes the trained size only."""
     if isinstance(model, Features) or model.patch_embed.num_axes == 3:
         raise _refusal("features_only" if isinstance(model, Features) else "a third axis", has_onnx=False)
@@ -109,13 +111,13 @@ def _timm_resizes_alike(model: Backbone) -> bool:
     return args["rope"] != "mixed" or args.get("coords", args["rope_coords"]) == "index"
 
 
-def _stored_at_its_input_size(model: Any) -> Any:
+def _stored_at_its_input_size(model: Backbone) -> Backbone:
     resized = copy.deepcopy(model)
     resized.set_input_size(model.pretrained_cfg["input_size"][1:])
     return resized
 
 
-def _stock_copy(model: Any, any_size: bool, rates: dict[str, float]) -> tuple[Any, Args, list[str]]:
+def _stock_copy(model: Backbone, any_size: bool, rates: dict[str, float]) -> tuple[TimmModel, Args, list[str]]:
     """timm's nearest model with these weights, its arguments, and the options in which it may still differ."""
     ours = describe(model)
     nearest = min(_candidates(model, ours, _timm_arguments(model, any_size) | rates), key=_Candidate.distance)
@@ -127,14 +129,14 @@ def _stock_copy(model: Any, any_size: bool, rates: dict[str, float]) -> tuple[An
     if ours.args["cosine_attn"] and any(bias.chunk(3)[1].any() for bias in biases):
         raise _refusal("cosine_attn=True and a bias on k")
 
-    stock: Any = timm.create_model(nearest.name, **nearest.arguments)
+    stock = create_model(nearest.name, **nearest.arguments)
     _fill(stock, _at_index_coords(model, ours.state))
     own = {key: stock.pretrained_cfg[key] for key in ("architecture", "first_conv", "classifier")}
     stock.pretrained_cfg = carried_cfg(model) | own | {"num_classes": model.num_classes}
     return stock, nearest.arguments, [f"{key}={ours.args[key]!r}" for key in nearest.details if key in ours.args]
 
 
-def _candidates(model: Any, ours: Description, in_timms_terms: Args) -> Iterator[_Candidate]:
+def _candidates(model: Backbone, ours: Description, in_timms_terms: Args) -> Iterator[_Candidate]:
     wanted = _options(ours)
     for cls, pools, pattern in _SWINS if ours.backbone == "swin" else _VITS:
         accepted = inspect.signature(cls).parameters.keys() - _CLASSES_ONLY.get(cls, set())
@@ -165,7 +167,7 @@ def _options(model: Description) -> Args:
     return {key: value or None for key, value in args.items()}
 
 
-def _timm_arguments(model: Any, any_size: bool) -> Args:
+def _timm_arguments(model: Backbone, any_size: bool) -> Args:
     """The model's arguments under every name that one of timm's classes has for them."""
     args, stem = model_arguments(model), model.patch_embed
     args |= {"img_size": stem.img_size, "patch_size": stem.patch_size, "init_values": args.get("init_values") or None}
@@ -174,15 +176,15 @@ def _timm_arguments(model: Any, any_size: bool) -> Args:
     if args["norm_layer"] == "layernorm" or model.family == "swin":
         del args["norm_layer"]  # so that a name keeps its own eps
     if model.family == "swin":
-        counted_in = args.get("pretrained_window_sizes") or [0] * len(model.window_sizes)
-        counted_in = [given or window for given, window in zip(counted_in, model.window_sizes, strict=False)]
+        counted_in = args.get("pretrained_window_sizes") or [0] * len(model.stage_windows())
+        counted_in = [given or window for given, window in zip(counted_in, model.stage_windows(), strict=False)]
         return args | {
-            "window_size": model.window_sizes,
+            "window_size": model.stage_windows(),
             "pretrained_window_sizes": counted_in,
         }
     has_rope, has_fc_norm = args["rope"] != "none", "fc_norm.weight" in model.state_dict()
     rope_type = "mixed" if args["rope"] == "mixed" else "dinov3" if args["rope_coords"] == "centered" else "cat"
-    is_rescaled = args["rope"] == "axial" and model.blocks[0].attn.rope.coords == "rescaled"
+    train_grid = _rescaled_to(model) if args["rope"] == "axial" else None
     return args | {
         "dynamic_img_size": any_size,
         "no_embed_class": True,
@@ -201,23 +203,31 @@ def _timm_arguments(model: Any, any_size: bool) -> Args:
         "rope_temperature": args["rope_theta"],
         "rope_grid_indexing": "xy" if args["rope_axes"] == "xy" else "ij",
         "rope_rotate_half": False,
-        "ref_feat_shape": saved_size(model.blocks[0].attn.rope.train_grid) if is_rescaled else None,
+        "ref_feat_shape": train_grid,
         "use_rel_pos_bias": args["rel_bias"] == "table",
         "rel_pos_type": f"mlp_{args['rel_bias_mode']}" if args["rel_bias"] == "mlp" else "bias",
         "rel_pos_dim": args["rel_bias_dim"],
     }
 
 
-def _name(pattern: str, model: Any) -> str:
+def _rescaled_to(model: Backbone) -> tuple[int, ...] | None:
+    """The training grid of a RoPE whose coordinates are rescaled to it."""
+    rope = model.describe_blocks()[0].block.attn.rope
+    if isinstance(rope, CoordinateEncoding) and rope.coords == "rescaled" and rope.train_grid is not None:
+        return saved_size(rope.train_grid)
+    return None
+
+
+def _name(pattern: str, model: Backbone) -> str:
     """Every argument is passed explicitly, so the name is only a label."""
     name = pattern.format(model.pretrained_cfg["architecture"].rpartition("_")[2])
     return name if timm.is_model(name) else pattern.format("base")
 
 
-def _at_index_coords(model: Any, state: State) -> State:
+def _at_index_coords(model: Backbone, state: State) -> State:
     """timm's mixed RoPE cannot rescale its coordinates. At one size, the frequencies can do that for it."""
     args = model_arguments(model)
-    if args["rope"] != "mixed" or model.blocks[0].attn.rope.coords != "rescaled":
+    if args["rope"] != "mixed" or _rescaled_to(model) is None:
         return state
     grid = torch.tensor(model.patch_embed.grid_size)
     steps = {key: state[key.replace("freqs", "train_grid")] / grid for key in state if key.endswith(".freqs")}
@@ -225,7 +235,7 @@ def _at_index_coords(model: Any, state: State) -> State:
 
 
 @torch.no_grad()
-def _fill(stock: Any, state: State) -> None:
+def _fill(stock: TimmModel, state: State) -> None:
     """Give timm's model the weights that `describe` reads back as `state`. What it makes up gets the number zero."""
     parameters = list(stock.double().parameters())
     count = sum(parameter.numel() for parameter in parameters)

@@ -58,5 +58,5 @@ def mlp_ratio(hidden: int, dim: int) -> float:
     return ratio if int(dim * ratio) == hidden else math.nextafter(ratio, math.inf)
 
 
-def divides(patch_size: Size, img_size: Size) -> bool:
+def divides(patch_size: Sequence[int], img_size: Sequence[int]) -> bool:
     return all(side % patch == 0 for side, patch in zip(img_size, patch_size, strict=True))

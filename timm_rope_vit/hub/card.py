@@ -3,13 +3,13 @@
 import re
 import string
 from dataclasses import dataclass
-from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
 from ..formats.notes import read_note
 from ..models.backbone import Backbone
 from ..models.features import backbone_of
+from ..models.timm_api import TimmModel
 from .architecture import architecture_in_words
 from .naflex import max_seq_len_of
 from .tasks import task_of
@@ -46,7 +46,7 @@ class Provenance:
 
 def model_card(model: Backbone, provenance: Provenance, usage: Usage, title: str) -> str:
     """The card of a folder whose name is `title`."""
-    cfg: Any = model.pretrained_cfg
+    cfg = model.pretrained_cfg
     facts = {
         "Architecture": architecture_in_words(backbone_of(model)),
         "Registered as": cfg["architecture"],
@@ -92,11 +92,11 @@ def as_text(text: str) -> str:
     return "".join("\\" + char if char in markup else char for char in " ".join(text.split()))
 
 
-def _input_facts(model: Any) -> dict[str, str]:
+def _input_facts(model: TimmModel) -> dict[str, str]:
     shape = input_shape(model)
     sides = " x ".join(map(str, shape))
     if max_seq_len := max_seq_len_of(model):
-        tall, wide = model.patch_embed.patch_size
+        tall, wide = backbone_of(model).patch_embed.patch_size
         return {
             "Input": f"the whole image in its own shape, resized to at most {max_seq_len} patches of {tall} x {wide} "
             f"pixels (NaFlex). Tools that read only the config crop it to {sides} instead, and may score differently."
@@ -111,7 +111,7 @@ def _fenced(text: str, language: str) -> str:
 
 
 def _metadata(model: Backbone, provenance: Provenance, library: str, title: str) -> ModelCardData:
-    cfg: Any = model.pretrained_cfg
+    cfg = model.pretrained_cfg
     if len(input_shape(model)) == 4:  # the Hub has no tag for volumes
         task = "video-classification" if model.num_classes else "feature-extraction"
     else:

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import timm
 import torch
 from safetensors import SafetensorError
 from timm.data import infer_imagenet_subset
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..models.backbone import Backbone
 from ..models.entrypoints import ENTRYPOINTS
-from ..models.features import Features, backbone_of
+from ..models.features import Features
 from ..models.text_values import read_text_values
+from ..models.timm_api import TimmModel, create_model
 from ..system.staging import check_replaceable, staged
 from ..system.timm_private import get_model_args, save_for_hf
 from .card import Provenance, model_card
@@ -29,11 +29,11 @@ SIGNATURE = {"written_by": "timm-rope-vit"}  # in a config whose architecture is
 
 
 class Saved(NamedTuple):
-    model: nn.Module  # computes what the files do
+    model: TimmModel  # computes what the files do
     usage: Usage
 
 
-Save = Callable[[Any, Path, dict[str, float]], Saved]  # writes and verifies a model's weights and config
+Save = Callable[[Backbone, Path, dict[str, float]], Saved]  # writes and verifies a model's weights and config
 
 
 def check_destination(out: Path, overwrite: bool) -> None:
@@ -44,7 +44,7 @@ def check_destination(out: Path, overwrite: bool) -> None:
 def write_folder(
     model: Backbone,
     out: Path,
-    provenance: Provenance | Callable[[nn.Module], Provenance],
+    provenance: Provenance | Callable[[TimmModel], Provenance],
     save: Save,
     *,
     rates: dict[str, float] | None = None,
@@ -66,7 +66,7 @@ def write_folder(
     return usage
 
 
-def save_own(model: Any, folder: Path, rates: dict[str, float]) -> Saved:
+def save_own(model: Backbone, folder: Path, rates: dict[str, float]) -> Saved:
     copy = save_with_timm(model, folder, model_arguments(model) | rates)
     size = copy.pretrained_cfg["input_size"]
     if not torch.allclose(probe(model, size), probe(copy, size), rtol=1e-5, atol=1e-5):
@@ -76,7 +76,7 @@ def save_own(model: Any, folder: Path, rates: dict[str, float]) -> Saved:
 
 def model_arguments(model: Backbone) -> dict[str, Any]:
     """Every argument that decides what the model computes, defaults included."""
-    cfg: Any = model.pretrained_cfg
+    cfg = model.pretrained_cfg
     backbone, preset = ENTRYPOINTS[cfg["architecture"]]
     saved = getattr(model, "pretrained_model_args", {})
     defaults = {name: parameter.default for name, parameter in inspect.signature(backbone).parameters.items()}
@@ -88,10 +88,10 @@ def model_arguments(model: Backbone) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def probe(model: Any, input_size: tuple[int, int, int]) -> Tensor:
+def probe(model: Callable[[Tensor], Tensor | list[Tensor]], input_size: tuple[int, int, int]) -> Tensor:
     """The outputs for a fixed random image, or a clip of such frames that is two patches deep. They must be finite."""
     channels, *sides = input_size
-    backbone = backbone_of(model)
+    backbone = model.model if isinstance(model, Features) else model
     patch = backbone.patch_embed.patch_size if isinstance(backbone, Backbone) else ()
     depth = [2 * side for side in patch[:-2]]
     outputs = model(torch.randn(1, channels, *depth, *sides, generator=torch.Generator().manual_seed(0)))
@@ -111,9 +111,9 @@ def _names_one_of_ours(folder: Path) -> bool:
         return False
 
 
-def save_with_timm(model: Any, folder: Path, arguments: dict[str, Any], **extras: Any) -> Any:
+def save_with_timm(model: TimmModel, folder: Path, arguments: dict[str, Any], **extras: Any) -> TimmModel:
     """Write the weights and the config, with `extras`, and return the model as timm loads it from them."""
-    cfg: Any = model.pretrained_cfg
+    cfg = model.pretrained_cfg
     extras |= {key: cfg[key] for key in ("label_names", "label_descriptions") if cfg.get(key)}
     if model.num_classes and (task := task_of(model)) != "classification":
         extras["problem_type"] = PROBLEM_TYPES[task]  # for transformers' pipeline
@@ -126,10 +126,10 @@ def save_with_timm(model: Any, folder: Path, arguments: dict[str, Any], **extras
     _name_classes_for_transformers(config, model)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors ignores the umask
-    return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    return create_model(f"local-dir:{folder}", pretrained=True).eval()
 
 
-def _name_classes_for_transformers(config: dict[str, Any], model: nn.Module) -> None:
+def _name_classes_for_transformers(config: dict[str, Any], model: TimmModel) -> None:
     """transformers would save `label_names` again over the names of a new head, but it replaces `id2label`.
 
     timm also finds the names in `pretrained_cfg`. At ImageNet's counts, transformers heeds only `label_names`.

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 
-from torch import nn
-
 from ..data.images import ImageFile, white_level_of
 from ..formats.notes import Cfg, read_note, write_note
+from ..models.timm_api import TimmModel
 
 
 def recorded_white_level(cfg: Cfg) -> int | None:
@@ -13,8 +12,8 @@ def recorded_white_level(cfg: Cfg) -> int | None:
     return None if note is None else int(note)
 
 
-def adopt_white_level(model: nn.Module, files: Iterable[ImageFile]) -> None:
+def adopt_white_level(model: TimmModel, files: Iterable[ImageFile]) -> None:
     """Give a model that records no scale the one of these files, so that they keep their contrast and their order."""
-    cfg: Cfg = model.pretrained_cfg  # type: ignore[assignment]
+    cfg = model.pretrained_cfg
     if recorded_white_level(cfg) is None:
         write_note(cfg, "white_level", white_level_of(files))

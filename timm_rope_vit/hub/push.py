@@ -2,13 +2,12 @@
 
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
 
-import timm
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
+from ..models.timm_api import create_model
 from ..system import shell
 from ..system.staging import recover
 from .card import addressed_to
@@ -59,7 +58,7 @@ def _check_folder(folder: Path) -> None:
         open_session(graph)
         return
     with explained_loading(str(folder)):
-        model: Any = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+        model = create_model(f"local-dir:{folder}", pretrained=True).eval()
     probe(model, model.pretrained_cfg["input_size"])
 
 

@@ -6,6 +6,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
 from ..formats.notes import read_note, write_note
+from ..models.timm_api import TimmModel
 
 # Our names, which are train.py's, and transformers' `problem_type` for each.
 PROBLEM_TYPES = {
@@ -22,7 +23,7 @@ def record_task(cfg: dict[str, Any], task: str) -> None:
     write_note(cfg, "task", task)
 
 
-def task_of(model: Any) -> str:
+def task_of(model: TimmModel) -> str:
     """The recorded task. Without one, a single output is a value, since its softmax would always be 1."""
     recorded = read_note(model.pretrained_cfg, "task")
     if recorded in PROBLEM_TYPES:
@@ -30,7 +31,7 @@ def task_of(model: Any) -> str:
     return "regression" if model.num_classes == 1 else "classification"
 
 
-def class_names(model: Any, descriptive: bool = False) -> list[str] | None:
+def class_names(model: TimmModel, descriptive: bool = False) -> list[str] | None:
     """One name per output: the saved ones, or ImageNet's if the count is theirs, as timm assumes."""
     if not model.num_classes:
         raise ValueError("This model has no classifier. Fine-tune it, or get its vectors with `timm-rope-vit embed`.")
@@ -46,7 +47,7 @@ def class_names(model: Any, descriptive: bool = False) -> list[str] | None:
     return [descriptions.get(name, name) for name in names] if descriptive else list(names)
 
 
-def has_projection(model: Any) -> bool:
+def has_projection(model: TimmModel) -> bool:
     """timm stores CLIP's projection as a head with a bias of zero, which no trained classifier has."""
     is_clip = not isinstance(getattr(model, "norm_pre", nn.Identity()), nn.Identity)
     head = model.get_classifier()

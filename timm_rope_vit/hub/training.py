@@ -8,6 +8,7 @@ from timm.data import resolve_input_data_config
 from ..formats.notes import write_note
 from ..layers.coordinates import CoordinateEncoding
 from ..models.features import backbone_of
+from ..models.timm_api import TimmModel
 from .naflex import record_max_seq_len
 from .tasks import record_task
 from .usage import input_shape
@@ -16,7 +17,7 @@ from .usage import input_shape
 _STALE = ("tag", "test_input_size", "test_crop_pct", "description")
 
 
-def record_training(model: Any, task: str, data_config: dict[str, Any]) -> None:
+def record_training(model: TimmModel, task: str, data_config: dict[str, Any]) -> None:
     """Make the config and the training grid describe this training, not the weights that it began from."""
     cfg = model.pretrained_cfg
     for key in _STALE:
@@ -34,7 +35,7 @@ def record_training(model: Any, task: str, data_config: dict[str, Any]) -> None:
             encoding.train_grid = encoding.train_grid.new_tensor(trained_grid(model, name))
 
 
-def trained_grid(model: Any, name: str) -> Sequence[int]:
+def trained_grid(model: TimmModel, name: str) -> Sequence[int]:
     """The grid that the encoding of this name covers: its window if it counts from one, or else the input's patches."""
     blocks = backbone_of(model).describe_blocks(input_shape(model)[1:])
     return next(info.encoding_grid for info in blocks if name.startswith(f"{info.name}."))

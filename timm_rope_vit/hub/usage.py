@@ -5,6 +5,7 @@ from typing import Any
 
 from ..data.images import MODES
 from ..models.features import backbone_of
+from ..models.timm_api import TimmModel
 from .naflex import max_seq_len_of
 from .pixels import recorded_white_level
 from .reading_code import IMPORTS, reading_code
@@ -32,7 +33,7 @@ class Usage:
     sizes: str | None = None  # at which the files compute what the exported model does; None for our own format
 
 
-def plugin_usage(model: Any, folder: str) -> Usage:
+def plugin_usage(model: TimmModel, folder: str) -> Usage:
     needs = (
         "This model needs the timm-rope-vit plugin: run `pip install ./timm-rope-vit` on a clone of its repository. "
         'If timm reports "Unknown model", the line `import timm_rope_vit` is missing.'
@@ -45,7 +46,7 @@ def plugin_usage(model: Any, folder: str) -> Usage:
     return Usage("timm", needs, code)
 
 
-def timm_usage(model: Any, folder: str, sizes: str) -> Usage:
+def timm_usage(model: TimmModel, folder: str, sizes: str) -> Usage:
     needs = "This model needs only timm 1.0.32 or later."
     if input_shape(model)[0] == 3:  # the pipeline opens every image as RGB
         needs += " transformers' `pipeline` loads it too."
@@ -70,24 +71,26 @@ def onnx_usage(config: dict[str, Any], sizes: str) -> Usage:
     return Usage("onnx", "This model needs only `pip install onnxruntime numpy pillow`.", "\n".join(lines), sizes)
 
 
-def input_shape(model: Any) -> tuple[int, ...]:
+def input_shape(model: TimmModel) -> tuple[int, ...]:
     """One input at the trained size. timm's config has no room for a third axis, so that comes from the model."""
     channels, height, width = model.pretrained_cfg["input_size"]
     return channels, *backbone_of(model).patch_embed.img_size[:-2], height, width
 
 
-def _takes_image_files(model: Any) -> bool:
+def _takes_image_files(model: TimmModel) -> bool:
     channels, *sides = input_shape(model)
     return channels in MODES and len(sides) == 2
 
 
-def _timm_code(model: Any, folder: str, imports: str) -> str:
+def _timm_code(model: TimmModel, folder: str, imports: str) -> str:
     shape, config = input_shape(model), "**timm.data.resolve_model_data_config(model)"
     if len(shape) == 4:
         imports += "import torch\n"
         code = f"x = torch.randn{(1, *shape)}  # a clip or volume, normalised as above\noutputs = model(x)"
     elif max_seq_len := max_seq_len_of(model):
-        options = f"naflex=True, patch_size={tuple(model.patch_embed.patch_size)}, max_seq_len={max_seq_len}"
+        options = (
+            f"naflex=True, patch_size={tuple(backbone_of(model).patch_embed.patch_size)}, max_seq_len={max_seq_len}"
+        )
         code = f"transform = timm.data.create_transform(\n    {config}, {options}\n)"
     else:
         code = f"transform = timm.data.create_transform({config})"

@@ -45,7 +45,7 @@ def convert(
     patch_size: Sequence[int] | None = None,
     in_chans: int | None = None,
     exact: bool = True,
-) -> nn.Module:
+) -> Backbone:
     """Copy a ViT or Swin of timm or transformers, or torchvision's Video Swin, into one of our registered models.
 
     The copy has the source's weights, dropout rates, preprocessing, labels and licence. It is checked

@@ -1,12 +1,13 @@
 """A source model in our terms, and the registered model that holds it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import timm
 
 from ..formats.format import Args, State
 from ..formats.notes import without_head
+from ..models.backbone import Backbone
 from ..models.entrypoints import ENTRYPOINTS, default_cfgs
 
 
@@ -21,7 +22,7 @@ class Description:
     def with_caveat(self, caveat: str) -> "Description":
         return replace(self, caveat=f"{self.caveat}. {caveat}" if self.caveat else caveat)
 
-    def create(self, pretrained: bool, **overrides: Any) -> Any:
+    def create(self, pretrained: bool, **overrides: Any) -> Backbone:
         """Our model with these arguments, through `timm.create_model`, which adapts the weights to `overrides`."""
         args = self.args | overrides
         name = _closest_entrypoint(self.backbone, args)
@@ -32,7 +33,7 @@ class Description:
         if args["num_classes"] != self.args["num_classes"]:
             cfg = without_head(cfg)
         cfg |= {"num_classes": self.args["num_classes"], "state_dict": self.state if pretrained else None}
-        model: Any = timm.create_model(name, pretrained, cfg, overlay, **args)
+        model = cast(Backbone, timm.create_model(name, pretrained, cfg, overlay, **args))
         model.pretrained_cfg.pop("state_dict", None)
         return model
 

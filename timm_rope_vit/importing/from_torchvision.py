@@ -13,6 +13,7 @@ from torchvision.models.video.swin_transformer import PatchEmbed3d
 from ..formats.format import Target, require
 from ..formats.tensors import mlp_ratio
 from ..formats.video_swin import VIDEO_SWIN
+from ..models.timm_api import TimmModel
 from .description import Description
 from .timm_parts import activation, only
 
@@ -26,7 +27,7 @@ _FRAMES = {
 }
 
 
-def load_video_swin(name: str) -> nn.Module:
+def load_video_swin(name: str) -> TimmModel:
     """The model with torchvision's default weights, and their class names."""
     weights = get_model_weights(name)["DEFAULT"]
     model: Any = get_model(name)

@@ -11,6 +11,7 @@ from ..formats.format import Config
 from ..formats.notes import Cfg, record_base_model
 from ..hub.repository import Repository, explained_loading
 from ..hub.tasks import record_problem_type
+from ..models.timm_api import TimmModel, create_model
 from .description import Description
 from .from_torchvision import VIDEO_SWINS, load_video_swin
 from .from_transformers import describe_saved
@@ -39,25 +40,24 @@ def repository_of(source: str) -> Repository | None:
     return Repository(location, is_local=scheme == "local-dir") if location else None
 
 
-def load_model(source: str, **model_args: Any) -> nn.Module:
+def load_model(source: str, **model_args: Any) -> TimmModel:
     """The trained model, in eval mode. A transformers model comes as one of ours."""
     opened = open_source(source, **model_args)
     if isinstance(opened, nn.Module):
         return opened
     if opened.caveat:
         warnings.warn(f"{opened.caveat}, so the outputs differ.", stacklevel=2)
-    model: nn.Module = opened.create(pretrained=True, **model_args)
-    return model.eval()
+    return opened.create(pretrained=True, **model_args).eval()
 
 
-def open_source(source: str, **model_args: Any) -> nn.Module | Description:
+def open_source(source: str, **model_args: Any) -> TimmModel | Description:
     """The model if timm can load it, and otherwise the description of transformers' files."""
     repository = repository_of(source)
     config = repository.config() if repository else {}
     with explained_loading(source, _hub_id(source, repository)):
         if repository and "architecture" not in config:
             return describe_saved(repository, config)
-        model: Any = timm.create_model(timm_name(source), pretrained=True, **model_args)
+        model = create_model(timm_name(source), pretrained=True, **model_args)
     cfg = model.pretrained_cfg
     record_base_model(cfg)
     if config.get("model_type") == "timm_wrapper":
@@ -65,11 +65,11 @@ def open_source(source: str, **model_args: Any) -> nn.Module | Description:
     return model.eval()
 
 
-def open_for_conversion(source: str) -> nn.Module | Description:
+def open_for_conversion(source: str) -> TimmModel | Description:
     """As `open_source`, with the licence that a copy must carry, and also torchvision's Video Swin by its name."""
     if source in VIDEO_SWINS and not Path(source).exists():
         return load_video_swin(source)
-    opened: Any = open_source(source)
+    opened = open_source(source)
     if not isinstance(opened, Description) and not license_of(opened) and (repository := repository_of(source)):
         opened.pretrained_cfg["license"] = repository.license()
     return opened

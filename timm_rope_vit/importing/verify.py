@@ -1,13 +1,12 @@
 """Compare a converted model with its source on a random input."""
 
-from typing import Any
-
 import torch
 from timm.layers import get_device_dtype
 from torch import Tensor, nn
 
 from ..formats.notes import Cfg
 from ..hub.usage import input_shape
+from ..models.backbone import Backbone
 from ..models.evaluating import evaluating
 from .channels import as_source_input
 from .from_transformers import is_transformers_model, outputs_to_compare
@@ -15,7 +14,7 @@ from .from_transformers import is_transformers_model, outputs_to_compare
 _TOLERANCE = 2e-4
 
 
-def verify(source: nn.Module, converted: Any, source_cfg: Cfg, is_inflated: bool) -> None:
+def verify(source: nn.Module, converted: Backbone, source_cfg: Cfg, is_inflated: bool) -> None:
     """Catch what reading the modules cannot see, such as a patched `forward` or a hook."""
     shape = converted.pretrained_cfg["input_size"] if is_inflated else input_shape(converted)
     images = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
@@ -50,7 +49,7 @@ def excess_error(expected: Tensor, actual: Tensor, dtype: torch.dtype = torch.fl
     return 0.0 if error <= tolerance else error
 
 
-def other_size(model: Any) -> tuple[int, int, int]:
+def other_size(model: Backbone) -> tuple[int, int, int]:
     """An input at which every rule for other sizes shows: lower than the trained one, and wider than any window."""
     (channels, height, width), (tall, wide) = model.pretrained_cfg["input_size"], model.patch_embed.patch_size
     if window := getattr(model, "window_size", None):  # a ViT's

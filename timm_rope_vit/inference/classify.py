@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..hub.tasks import task_of
+from ..models.timm_api import TimmModel
 
 
-def interpret(model: nn.Module, outputs: Tensor, names: list[str] | None, top: int) -> list[dict[str, Any]]:
+def interpret(model: TimmModel, outputs: Tensor, names: list[str] | None, top: int) -> list[dict[str, Any]]:
     """One image's `top` labels with their probabilities, most likely first; or all of a regressor's values."""
     task = task_of(model)
     if task == "regression":

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
+from ..models.features import backbone_of
+from ..models.timm_api import TimmModel
 from .attention_maps import Query, attention_maps
 from .figures import new_figure
 from .running import eval_transform, input_size
@@ -17,7 +19,11 @@ _PANELS_PER_ROW = 4
 
 
 def draw_attention(
-    model: Any, image: Image.Image, blocks: Sequence[int], pixel: Sequence[int] | None, size: tuple[int, int] | None
+    model: TimmModel,
+    image: Image.Image,
+    blocks: Sequence[int],
+    pixel: Sequence[int] | None,
+    size: tuple[int, int] | None,
 ) -> "Figure":
     """The whole picture, then one panel per block with the mean over its heads."""
     if size is None:
@@ -34,7 +40,7 @@ def draw_attention(
         query = (pixel[0] * size[0] // image.height, pixel[1] * size[1] // image.width)
     batch = eval_transform(model, size, crop_pct=1.0, crop_mode="squash")(image)[None]
     maps = attention_maps(model, batch, blocks, query)
-    strides = {info.name: info.stride for info in model.describe_blocks()}
+    strides = {info.name: info.stride for info in backbone_of(model).describe_blocks()}
 
     columns = min(len(maps) + 1, _PANELS_PER_ROW)
     rows = math.ceil((len(maps) + 1) / columns)

@@ -10,14 +10,15 @@ from typing import Any, TypeVar
 import torch
 from PIL import Image
 from timm.data import create_transform, resolve_input_data_config
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..data.images import MAX_PIXELS, ImageFile, UnreadableImageError, read_image
 from ..hub.naflex import max_seq_len_of
 from ..hub.pixels import recorded_white_level
 from ..importing.sources import load_model
 from ..models.backbone import Backbone
-from ..models.features import Features
+from ..models.features import Features, backbone_of
+from ..models.timm_api import TimmModel
 from ..system.staging import recover
 
 MAX_NATIVE_PIXELS = 2048 * 2048  # a ViT's time grows with the square of this
@@ -28,7 +29,7 @@ Target = TypeVar("Target")
 Transform = Callable[[Image.Image], Tensor]
 
 
-def open_model(source: str, **model_args: Any) -> nn.Module:
+def open_model(source: str, **model_args: Any) -> TimmModel:
     """A model that takes images, after restoring its folder if a command was killed while replacing it."""
     if not Path(source).exists():
         recover(Path(source))
@@ -43,21 +44,23 @@ def open_model(source: str, **model_args: Any) -> nn.Module:
     return model
 
 
-def input_size(model: nn.Module) -> tuple[int, int, int]:
+def input_size(model: TimmModel) -> tuple[int, int, int]:
     """(channels, height, width) that the model was trained at."""
     channels, height, width = resolve_input_data_config(model)["input_size"]
     return channels, height, width
 
 
-def eval_transform(model: Any, size: tuple[int, int] | None = None, **overrides: Any) -> Transform:
+def eval_transform(model: TimmModel, size: tuple[int, int] | None = None, **overrides: Any) -> Transform:
     """The model's validation preprocessing, at its trained size unless `size` is given.
 
     Under NaFlex an image keeps its shape, and gets at most as many patches as `size` has. A `crop_mode` ends that.
     """
     config = resolve_input_data_config(model) | overrides
     if (max_seq_len := max_seq_len_of(model)) and "crop_mode" not in overrides:
-        patches = max_seq_len if size is None else max(1, math.prod(model.patch_embed.dynamic_feat_size(size)))
-        return create_transform(**config, naflex=True, patch_size=model.patch_embed.patch_size, max_seq_len=patches)
+        stem = backbone_of(model).patch_embed
+        patches = max_seq_len if size is None else max(1, math.prod(stem.dynamic_feat_size(size)))
+        tall, wide = stem.patch_size
+        return create_transform(**config, naflex=True, patch_size=(tall, wide), max_seq_len=patches)
     if size is not None:
         config["input_size"] = (config["input_size"][0], *size)
     transform: Transform = create_transform(**config)
@@ -73,7 +76,7 @@ def eval_transform(model: Any, size: tuple[int, int] | None = None, **overrides:
     return bounded
 
 
-def native_transform(model: nn.Module) -> Transform:
+def native_transform(model: TimmModel) -> Transform:
     """Only normalise an image. It warns of the first that is far from the trained size."""
     _, height, width = input_size(model)
     has_warned = False
@@ -95,16 +98,16 @@ def native_transform(model: nn.Module) -> Transform:
     return transform
 
 
-def normalising(model: nn.Module, image: Image.Image) -> Tensor:
+def normalising(model: TimmModel, image: Image.Image) -> Tensor:
     return eval_transform(model, (image.height, image.width), crop_pct=1.0, crop_mode="squash")(image)
 
 
-def read_for(model: Any, file: ImageFile) -> Image.Image:
+def read_for(model: TimmModel, file: ImageFile) -> Image.Image:
     """The image in the model's channels, and on its scale."""
     return read_image(file, input_size(model)[0], recorded_white_level(model.pretrained_cfg))
 
 
-def preprocess(model: nn.Module, file: ImageFile, transform: Transform) -> Tensor:
+def preprocess(model: TimmModel, file: ImageFile, transform: Transform) -> Tensor:
     image = read_for(model, file)
     try:
         return transform(image)
@@ -113,7 +116,7 @@ def preprocess(model: nn.Module, file: ImageFile, transform: Transform) -> Tenso
 
 
 def run_on_files(
-    model: nn.Module,
+    model: TimmModel,
     samples: Iterable[tuple[ImageFile, Target]],
     transform: Transform,
     batch_size: int = 32,
@@ -150,7 +153,7 @@ def readable(results: Iterable[tuple[Tensor | UnreadableImageError, Target]]) ->
 
 @torch.inference_mode()
 def _run(
-    model: nn.Module, forward: Callable[[Tensor], Tensor], samples: list[tuple[Tensor | UnreadableImageError, Target]]
+    model: TimmModel, forward: Callable[[Tensor], Tensor], samples: list[tuple[Tensor | UnreadableImageError, Target]]
 ) -> list[tuple[Tensor | UnreadableImageError, Target]]:
     """Replace each image by its outputs. Images of one shape run together, so none needs padding."""
     by_shape: defaultdict[torch.Size, dict[int, Tensor]] = defaultdict(dict)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from timm.layers import LayerNorm, LayerScale, Mlp, RmsNorm, SwiGLUPacked, get_act_layer, trunc_normal_
@@ -21,6 +21,7 @@ from ..ops.resample import resample_embedding
 from ..system.timm_private import update_model_args, update_model_input_size
 from .arguments import Arguments, Size, VitArguments
 from .limits import check_learned_grid
+from .timm_api import TimmModel
 
 WindowMode = Literal["global", "overlapping", "padded", "shifted"]  # "shifted" is Swin's, in every second block
 
@@ -43,12 +44,10 @@ class BlockInfo(NamedTuple):
         return self.grid if self.window is None or self.window_mode == "overlapping" else self.window
 
 
-class Backbone(nn.Module):
+class Backbone(TimmModel):
     """The part of timm's model API that does not depend on the architecture."""
 
     family: ClassVar[Literal["vit", "swin"]]  # for naming a model, and for matching it with another library's
-    if TYPE_CHECKING:  # TorchScript would read the annotation
-        forward_features: Callable[..., Tensor]
 
     def __init_subclass__(cls, arguments: type[Arguments] | None = None) -> None:
         if arguments:  # `help` and `inspect.signature` show these in place of **kwargs
@@ -75,6 +74,10 @@ class Backbone(nn.Module):
     def describe_blocks(self, image_size: Sequence[int] | None = None) -> list[BlockInfo]:
         """Every block in the order in which it runs, for an input with these sides, or else for `img_size`."""
         raise NotImplementedError
+
+    def stage_windows(self) -> list[tuple[int, ...]]:
+        """The window at each stride that has one."""
+        return list({info.stride: info.window for info in self.describe_blocks() if info.window}.values())
 
     def as_feature_map(self, features: Tensor, image_size: Sequence[int]) -> Tensor:
         """What `forward_features` gave for an input with these sides, as (batch, *grid, channels)."""

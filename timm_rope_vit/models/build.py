@@ -16,6 +16,7 @@ from ..formats.conventions import Request
 from ..formats.format import State
 from ..formats.loading import filter_checkpoint, filter_features
 from ..formats.notes import record_base_model
+from ..formats.older_files import TEXT_IS_READ
 from ..layers.checks import as_size, axes_of, check_choice
 from ..layers.coordinates import CoordinateEncoding
 from ..system.downloads import explained_downloads
@@ -25,7 +26,7 @@ from .features import STRIDES, Features, Pyramid
 from .limits import check_ranges
 from .published import tag_arguments
 from .swin import SwinTransformer
-from .text_values import TEXT_IS_READ, read_text_values
+from .text_values import read_text_values
 
 # Swin's trainer pickles its settings beside the weights. Read as a plain mapping, they run none of yacs's code.
 _SETTINGS_AS_MAPPING = (OrderedDict, "yacs.config.CfgNode")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +25,7 @@ class Features(FeatureGetterNet):
     """timm's `features_only` wrapper, plus the hooks that optimizers and trainers look for on the root."""
 
     if TYPE_CHECKING:  # TorchScript would read the annotation
-        model: Any
+        model: Backbone
 
     def __init__(self, model: Backbone, *args: Any, **options: Any) -> None:
         super().__init__(model, *args, **options)
@@ -131,5 +131,5 @@ class Level(nn.Module):
         return zero_outside(y, patch_counts(sizes, [self.stride, self.stride], True), 1)
 
 
-def backbone_of(model: nn.Module) -> Any:
-    return model.model if isinstance(model, Features) else model
+def backbone_of(model: nn.Module) -> Backbone:
+    return model.model if isinstance(model, Features) else cast(Backbone, model)

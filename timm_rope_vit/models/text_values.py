@@ -6,15 +6,12 @@ from collections.abc import Sequence
 from types import UnionType
 from typing import Any, get_args, get_origin
 
+from ..formats.older_files import TEXT_IS_READ, is_flag_of_format_1
 from .backbone import Backbone
 from .timm_names import under_our_names
 
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", list: "a list such as [2, 4]"}
 _BUILDER_TYPES = {"features_only": bool, "dynamic_img_size": bool, "out_indices": int | Sequence[int] | None}
-
-# timm saves arguments as they were typed. In format 1 any text switched a flag on, "false" included,
-# so a model that was given text now saves this beside it.
-TEXT_IS_READ = "text_is_read"
 
 
 def read_text_values(backbone: type[Backbone], arguments: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
@@ -27,7 +24,7 @@ def read_text_values(backbone: type[Backbone], arguments: dict[str, Any], saved:
         annotation = types.get(name, str)
         options = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
         if isinstance(value, str) and str not in options:
-            if bool in options and saved.get(name) == value and TEXT_IS_READ not in saved:
+            if bool in options and is_flag_of_format_1(name, value, saved):
                 old_flags[name] = bool(value)
             else:
                 meanings[name] = _meaning(name, value, options)

@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-from torch import nn
-
 from ..data.labels import names_in_order, read_labels
 from ..exporting.export import saver
 from ..hub.card import Provenance
 from ..hub.folder import check_destination, write_folder
 from ..hub.usage import Usage
+from ..models.timm_api import TimmModel
 from ..system.devices import usable_device
 from .checkpoints import best_checkpoint
 from .recheck import rechecked, without_score
@@ -44,7 +43,7 @@ def export_run(
 
     model, provenance = trained_model(checkpoint, names, task, license, run_data.white_level)
 
-    def review(saved: nn.Module) -> Provenance:
+    def review(saved: TimmModel) -> Provenance:
         nonlocal provenance
         if check:
             provenance = rechecked(saved.to(scoring_device), checkpoint, run_data, provenance)

@@ -7,7 +7,6 @@ import random
 import statistics
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
 from tqdm import tqdm
@@ -17,6 +16,7 @@ from ..data.matching import match_classes
 from ..hub.card import Provenance, Score
 from ..hub.tasks import task_of
 from ..inference.running import eval_transform, readable, run_on_files
+from ..models.timm_api import TimmModel
 from .checkpoints import Checkpoint
 from .run_data import MissingDataError, RunData
 
@@ -35,7 +35,7 @@ _CAUSES = (
 )
 
 
-def rechecked(model: Any, checkpoint: Checkpoint, data: RunData, provenance: Provenance) -> Provenance:
+def rechecked(model: TimmModel, checkpoint: Checkpoint, data: RunData, provenance: Provenance) -> Provenance:
     """`provenance` with the score that the card may state. Raises if the model does not earn the run's score."""
     claim, metric = checkpoint.score, checkpoint.metric
     if claim is None or not checkpoint.args.val_split:
@@ -91,7 +91,7 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
-def _score_again(model: Any, claim: float, metric: str, data: RunData, indices: Sequence[int]) -> Score:
+def _score_again(model: TimmModel, claim: float, metric: str, data: RunData, indices: Sequence[int]) -> Score:
     validation = data.validation()
     output_of = _outputs_by_name(model.pretrained_cfg["label_names"], data)
     samples = (validation.read(index) for index in tqdm(indices, "Re-checking", unit="image", disable=None))

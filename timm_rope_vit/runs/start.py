@@ -5,9 +5,7 @@ import statistics
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
-import timm
 import torch
 
 from ..data.prepare import Prepared
@@ -16,6 +14,7 @@ from ..importing.describe import describe
 from ..importing.from_transformers import family_of
 from ..importing.sources import repository_of, timm_name
 from ..models.backbone import Backbone
+from ..models.timm_api import create_model
 from ..system import shell
 from ..system.downloads import explained_downloads
 
@@ -46,11 +45,11 @@ def find_start(source: str | None) -> Start:
             source, family_of(config).backbone or "vit", needs_conversion=True, channels=config.get("num_channels", 3)
         )
     with explained_downloads(), torch.device("meta"):
-        model: Any = timm.create_model(timm_name(source))
+        model = create_model(timm_name(source))
     cfg, description = model.pretrained_cfg, describe(model)
     if not any(cfg.get(key) for key in ("hf_hub_id", "url", "file")):
         raise ValueError(f"{source} has no pretrained weights. `timm-rope-vit list` shows the names that have some.")
-    if len(model.patch_embed.patch_size) == 3:
+    if isinstance(model, Backbone) and model.patch_embed.num_axes == 3:
         raise ValueError(f"{source} takes clips or volumes, but train.py reads images. Choose an image model.")
     channels, *size = description.cfg["input_size"]
     normalisation = tuple(cfg["mean"]), tuple(cfg["std"])

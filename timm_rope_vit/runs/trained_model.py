@@ -1,24 +1,26 @@
 """Rebuild the model that a run of timm's train.py trained, and say where its weights began."""
 
 import warnings
+from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
-import timm
 from torch import Tensor
 
 from ..data.labels import fit_labels
 from ..formats.loading import check_keys
 from ..formats.notes import record_base_model, write_note
+from ..formats.older_files import misread_flags
 from ..hub.card import Provenance, as_text
 from ..hub.naflex import undo_channels_first
 from ..hub.training import record_training
 from ..layers.saved_sizes import saved_size
 from ..models.backbone import Backbone
+from ..models.features import backbone_of
+from ..models.timm_api import create_model
 from .checkpoints import Checkpoint
 
 _WEIGHT_SOURCES = ("file", "url", "hf_hub_id", "state_dict")
-_FALSE = ("false", "no", "off", "0")
 
 
 def trained_model(
@@ -31,7 +33,7 @@ def trained_model(
     """The model, with the run's preprocessing and the class names that `names` gives for its number of outputs."""
     args = checkpoint.args
     model = _rebuild(checkpoint)
-    cfg: Any = model.pretrained_cfg
+    cfg = model.pretrained_cfg
     head_was_inherited = model.num_classes == cfg["num_classes"]  # train.py keeps it without --num-classes
     labels = fit_labels(names(model.num_classes), model.num_classes, head_was_inherited)
 
@@ -77,9 +79,7 @@ def _rebuild(checkpoint: Checkpoint) -> Backbone:
     try:
         return _load(checkpoint, written)
     except ValueError:
-        # Version 0.1.0 took any string for true, so its runs with `abs_pos=false` have an absolute embedding.
-        misread = {key: True for key, value in written.items() if isinstance(value, str) and value.lower() in _FALSE}
-        if not misread:
+        if not (misread := misread_flags(written)):
             raise
         return _load(checkpoint, written | misread)
 
@@ -106,25 +106,25 @@ def _load(checkpoint: Checkpoint, model_kwargs: dict[str, Any]) -> Backbone:
         "pretrained_cfg_overlay": {key: value for key, value in _overlay(args).items() if key not in _WEIGHT_SOURCES},
         **model_kwargs,
     }
-    model: Any = timm.create_model(name, **model_args)
+    model = create_model(name, **model_args)
     if not isinstance(model, Backbone):
         raise ValueError(f"{args.model} is not one of this package's models; export it with timm's save_for_hf.")
 
     # Some versions of train.py size the model by --img-size. Loading at another size would resample.
     grid = _stored_grid(weights)
-    if grid not in (None, _stored_grid(model.state_dict())):
+    if grid is not None and grid != _stored_grid(model.state_dict()):
         model_args["img_size"] = [side * patch for side, patch in zip(grid, model.patch_embed.patch_size, strict=True)]
-        model = timm.create_model(name, **model_args)
+        model = backbone_of(create_model(name, **model_args))
     check_keys(weights, model.state_dict())
     model.load_state_dict(weights)
     return model.eval()
 
 
-def _overlay(args: Any) -> dict[str, Any]:
+def _overlay(args: Namespace) -> dict[str, Any]:
     return getattr(args, "pretrained_cfg_overlay", None) or {}  # only newer versions of train.py have it
 
 
-def _stored_grid(weights: dict[str, Tensor]) -> Any:
+def _stored_grid(weights: dict[str, Tensor]) -> tuple[int, ...] | None:
     if "pos_embed_grid" in weights:
         return saved_size(weights["pos_embed_grid"])
     table = weights.get("blocks.0.attn.rel_bias.table")

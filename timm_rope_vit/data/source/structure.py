@@ -88,7 +88,7 @@ class Tree:
 
     def beside_training(self, names: SplitNames) -> dict[Folder, tuple[str, str]]:
         """Each folder of images under a name that means no split but lies beside one for training; and both names."""
-        doubts = {}
+        doubts: dict[Folder, tuple[str, str]] = {}
         for parent, children in self._children.items():
             splits = names.among(children)
             if trained := sorted(name for name, split in splits.items() if split == "train"):

@@ -95,8 +95,8 @@ def _table(file: Path, sheet: str, rows: list[Row], index: ImageIndex, file_colu
     candidates = _columns_of_names(rows) or range(len(matches))
     most = max(matches if file_column else (matches[column] for column in candidates), default=0)
     if not most:
-        names = (re.split(r"[/\\]", cell)[-1] for row in _sample(rows) for cell in row if has_image_suffix(cell))
-        is_about_other_files = not any(index.resolve(list(names), file))
+        bare_names = [re.split(r"[/\\]", cell)[-1] for row in _sample(rows) for cell in row if has_image_suffix(cell)]
+        is_about_other_files = not any(index.resolve(bare_names, file))
         raise (UnrelatedTableError if is_about_other_files else UnreadableTableError)(
             f"No column of {file} names the images. It needs one with their names, or with paths that end as theirs "
             "do. Is the source the folder of these images, and are all quotation marks closed?"
