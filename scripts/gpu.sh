@@ -13,7 +13,7 @@ export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
 
 limited() { timeout --signal=INT --kill-after=20 "$limit_seconds" python "$@"; }  # on INT, pytest still reports
 tests() { limited -m pytest -m cuda --verbose --tb=short --continue-on-collection-errors "$@"; }
-benchmark() { limited "$root/scripts/benchmark" --device cuda --only "$1"; }
+benchmark() { limited "$root/benchmark" --device cuda --only "$1"; }
 
 run_piece() {
   local models=$root/tests/integration/test_cuda.py
