@@ -110,7 +110,7 @@ def convert(
     max_seq_len = max_seq_len_of(converted)  # under NaFlex, an image may have as many patches along either side
     widest = (max_seq_len, max_seq_len) if max_seq_len else grid
     axes = slice(int(is_inflated), None)  # any window covers a depth of one
-    if _windows(source.args, widest, axes) != _windows(source.args | layout, widest, axes):
+    if _windows(source, {}, widest, axes) != _windows(source, layout, widest, axes):
         asked = " and ".join(f"{name}={value}" for name, value in layout.items() if name != "pyramid")
         losses.append(f"On the source's grid of {widest} patches, {asked} changes what each patch sees")
     if coords and _moves_patches(source, converted, coords):
@@ -160,9 +160,10 @@ def _check_layout(source: Description, layout: Args) -> None:
         raise ValueError("Without windows every block is global. Pass window_size too, or no global_attn_indexes.")
 
 
-def _windows(args: Args, grid: Sequence[int], axes: slice) -> Sequence[Sequence[int] | None]:
-    """Along `axes`, the window of each stage or block under these arguments; None where it shows the whole grid."""
-    if "depths" in args:
+def _windows(source: Description, changes: Args, grid: Sequence[int], axes: slice) -> Sequence[Sequence[int] | None]:
+    """Along `axes`, the window of each stage or block after these changes; None where it shows the whole grid."""
+    args = source.args | changes
+    if source.backbone == "swin":
         return [window[axes] for window in windows_per_stage(args["window_size"], len(args["depths"]), len(grid))]
     window = as_size("window_size", args["window_size"], len(grid))[axes] if args.get("window_size") else None
     if window and args.get("window_mode") != "padded" and all(map(operator.le, grid[axes], window)):

@@ -132,14 +132,14 @@ def _describe(config: Config, state: State, repository: Repository | None) -> De
         record_problem_type(cfg, config.get("problem_type"))
     state = family.translate(state, Target({"proj_bias": True} | args, args["img_size"]))
     if size != args["img_size"]:
-        _resize_as_transformers_does(args, state, size)
+        _resize_as_transformers_does(family.backbone, args, state, size)
     return Description(family.backbone, args, state, cfg, family.caveat(args | {"img_size": size}))
 
 
-def _resize_as_transformers_does(args: Args, state: State, size: Size) -> None:
+def _resize_as_transformers_does(backbone: str, args: Args, state: State, size: Size) -> None:
     """The processor gives another size than the weights are stored for, so the rules for resizing them matter."""
     args.setdefault("pos_embed_antialias", False)
-    if "depths" in args:  # a Swin's tables belong to its windows
+    if backbone == "swin":  # its tables belong to its windows
         return
     args["dynamic_img_pad"] &= divides(args["patch_size"], size)
     if args["rel_bias"] == "table":  # BEiT stretches its tables by another rule than ours, so we store its result
