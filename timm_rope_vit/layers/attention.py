@@ -130,7 +130,7 @@ class Attention(nn.Module):
             qkv = self._normalise(qkv)
         position = self._position(qkv, layout)
 
-        if shows_weights:
+        if not torch.jit.is_scripting() and shows_weights:  # a script would hold the formula twice
             weights = attention_logits(qkv, position, layout, self.scale).softmax(dim=-1)
             y = weighted_sum(self.attn_drop(weights), qkv[:, :, 2])
         else:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..layout.layout import Layout
 from ..system.modes import current_mode, leaf
-from .bias import Position, dense_bias, prefix_bias, sequence_bias
+from .bias import Position, dense_bias, prefix_bias, sequence_bias, without_groups
 from .gather import as_groups, as_heads, bias_of_heads, gather_keys, into_tiles, out_of_tiles
 
 
@@ -47,10 +47,11 @@ def weighted_sum(weights: Tensor, v: Tensor) -> Tensor:
 def attention(qkv: Tensor, position: Position, layout: Layout, scale: float, dropout: float, use_sdpa: bool) -> Tensor:
     """The whole formula. With tiles, the patches take one call, and the prefix tokens, which see all, another."""
     q, k, v = rotate_pairs(qkv, position.angles)
+    bias = dense_bias(position, layout, q.dtype)
     if layout.tiles is None:
-        return _call(q, k, v, sequence_bias(position, layout, q.dtype), scale, dropout, use_sdpa)
+        return _call(q, k, v, without_groups(bias), scale, dropout, use_sdpa)
 
-    tile_q, tile_k, tile_v, tile_bias = tiles_as_heads(q, k, v, position, layout)
+    tile_q, tile_k, tile_v, tile_bias = tiles_as_heads(q, k, v, bias, layout)
     patches = heads_as_patches(_call(tile_q, tile_k, tile_v, tile_bias, scale, dropout, use_sdpa), layout, q.shape[2])
     if layout.num_prefix == 0:
         return patches
@@ -59,7 +60,7 @@ def attention(qkv: Tensor, position: Position, layout: Layout, scale: float, dro
 
 
 def tiles_as_heads(
-    q: Tensor, k: Tensor, v: Tensor, position: Position, layout: Layout
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, layout: Layout
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """q, k, v and the bias for one call in which each tile has heads of its own, so that all images share the bias."""
     tiles = layout.tiles
@@ -67,7 +68,7 @@ def tiles_as_heads(
     q = into_tiles(q, layout)  # (images, tiles, heads, slots, head_dim), as k and v become
     k = gather_keys(k, tiles.key_of_slot)
     v = gather_keys(v, tiles.key_of_slot)
-    return as_heads(q), as_heads(k), as_heads(v), bias_of_heads(dense_bias(position, layout, q.dtype), q)
+    return as_heads(q), as_heads(k), as_heads(v), bias_of_heads(bias, q)
 
 
 def heads_as_patches(y: Tensor, layout: Layout, heads: int) -> Tensor:

@@ -59,21 +59,21 @@ def position_terms(
 
 def sequence_bias(position: Position, layout: Layout, dtype: torch.dtype) -> Tensor | None:
     """(sequences, heads, queries, keys), for a layout without tiles."""
-    windows, mask, terms = layout.windows, layout.mask, position.row_column_terms
-    if windows is None or mask is None:
-        return _without_groups(dense_bias(position, layout, dtype))
-    # The mask is that of one image's windows. SAM's term, unlike a table, already differs between images.
-    if terms is not None:
-        position = Position(None, None, terms, mask.repeat(windows.images, 1, 1, 1))
-        return _without_groups(dense_bias(position, layout, dtype))
-    bias = _without_groups(dense_bias(position, layout, dtype))
-    return None if bias is None else bias.repeat(windows.images, 1, 1, 1)
+    return without_groups(dense_bias(position, layout, dtype))
 
 
 def dense_bias(position: Position, layout: Layout, dtype: torch.dtype) -> Tensor | None:
-    """(sequences, groups, heads, queries, keys)."""
+    """(sequences, groups, heads, queries, keys). TorchScript inlines every call of this, so a block makes only one."""
+    windows, mask, terms = layout.windows, layout.mask, position.row_column_terms
+    copies: int | None = None
+    if windows is not None and mask is not None:  # the mask is that of one image's windows
+        if terms is None:
+            copies = windows.images
+        else:  # SAM's term, unlike a table, already differs between images
+            position = Position(None, None, terms, mask.repeat(windows.images, 1, 1, 1))
     index = None if position.table is None else table_index(layout)
-    return multiplied_out(bias_factors(position, layout), index, dtype)
+    bias = multiplied_out(bias_factors(position, layout), index, dtype)
+    return bias if bias is None or copies is None else bias.repeat(copies, 1, 1, 1, 1)
 
 
 def bias_factors(position: Position, layout: Layout) -> BiasFactors:
@@ -117,7 +117,7 @@ def prefix_bias(position: Position, layout: Layout, dtype: torch.dtype) -> Tenso
     return (bias if pairs is None else bias + pairs).to(dtype)
 
 
-def _without_groups(bias: Tensor | None) -> Tensor | None:
+def without_groups(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else bias.flatten(1, 2)
 
 

@@ -76,8 +76,11 @@ def is_subclass(x: Tensor) -> bool:
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The dtype that a linear layer gives `x`."""
-    if torch.jit.is_scripting():
-        return x.dtype
+    return x.dtype if current_mode() == "script" else _autocast_dtype(x)
+
+
+@torch.jit.unused
+def _autocast_dtype(x: Tensor) -> torch.dtype:
     is_cast = _is_autocast(x) and x.dtype != torch.float64
     return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
 

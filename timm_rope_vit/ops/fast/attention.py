@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...layout.layout import Layout
 from ..attention import heads_as_patches, rotate_pairs, tiles_as_heads
-from ..bias import Position, prefix_bias, sequence_bias
+from ..bias import Position, dense_bias, prefix_bias, sequence_bias
 from .chunks import attend_in_chunks
 from .kernels import KERNELS
 from .plan import CUDA_GRID_LIMIT, KernelPlan, choose_plan, observe
@@ -41,7 +41,7 @@ def _attend(
     if plan.chunk_budget > 0:
         patches = attend_in_chunks(q, k, v, position, layout, scale, dropout, plan)
     elif layout.tiles is not None:
-        y = _call(*tiles_as_heads(q, k, v, position, layout), scale, dropout, plan)
+        y = _call(*tiles_as_heads(q, k, v, dense_bias(position, layout, q.dtype), layout), scale, dropout, plan)
         patches = heads_as_patches(y, layout, q.shape[2])
     else:
         return _call(q, k, v, sequence_bias(position, layout, q.dtype), scale, dropout, plan)
