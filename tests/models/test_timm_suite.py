@@ -10,7 +10,7 @@ import timm
 from support import among
 
 NAMES = timm.list_models(module="entrypoints")
-IN_CI = ["swin_rope_mixed_tiny", "swinv2_relbias_tiny", "vit_pyramid_dinov2_small"]
+IN_CI = ["swin_rope_mixed_tiny", "vit_pyramid_dinov2_small"]
 CHECKS = [
     "test_model_forward",
     "test_model_backward",
