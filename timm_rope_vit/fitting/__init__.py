@@ -1,0 +1,1 @@
+"""Fit a head on a frozen backbone, for classes or for masks."""
