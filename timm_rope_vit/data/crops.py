@@ -5,13 +5,13 @@ import math
 import os
 import random
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
+from torchvision.transforms.functional import pil_to_tensor
 
 from .finding import expand_folders
 from .images import UnreadableImageError, as_shown, read_image, white_level_of
@@ -91,17 +91,16 @@ def _scans_that_fit(pixels_of: dict[str, int]) -> set[str]:
     return {file for file, total in zip(scans, totals, strict=True) if total <= _MAX_KEPT_PIXELS}
 
 
-class Crops(Dataset[Tensor]):
-    """Crops of (channels, height, width) at every scale, from an enlarged detail to a region's whole width."""
+class Crops:
+    """Crops at every scale, from an enlarged detail to a region's whole width."""
 
-    def __init__(
-        self, regions: Sequence[Region], shape: Sequence[int], transform: Callable[[Image.Image], Tensor], seed: int
-    ) -> None:
-        self.regions, self.shape, self.transform, self.seed = regions, shape, transform, seed
+    def __init__(self, regions: Sequence[Region], channels: int, seed: int) -> None:
+        self.regions, self.channels, self.seed = regions, channels, seed
         self._kept = {region: self._read(region) for region in regions if region.is_kept}
 
-    def __getitem__(self, index: int) -> Tensor:
-        _, height, width = self.shape
+    def cut(self, index: int, size: Sequence[int]) -> Tensor:
+        """(channels, height, width) in 8 bits."""
+        height, width = size
         region, draw = self.regions[index % len(self.regions)], random.Random(f"{self.seed} {index}")
         image = self._kept[region] if region.is_kept else self._read(region)
         left, top, right, bottom = 0.0, 0.0, float(image.width), float(image.height)
@@ -114,7 +113,7 @@ class Crops(Dataset[Tensor]):
         left, top = draw.uniform(left, right - scale * width), draw.uniform(top, bottom - scale * height)
         box = max(left, 0), max(top, 0), min(left + scale * width, right), min(top + scale * height, bottom)
         crop = image.resize((width, height), Image.Resampling.BICUBIC, box)
-        return self.transform(crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if draw.random() < 0.5 else crop)
+        return pil_to_tensor(crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if draw.random() < 0.5 else crop)
 
     def _read(self, region: Region) -> Image.Image:
-        return read_image(region.file, self.shape[0], region.white_level)
+        return read_image(region.file, self.channels, region.white_level)

@@ -1,7 +1,6 @@
 """How closely a student follows its teacher. Cosines give every token the same say, whatever its norm."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,25 +8,11 @@ from torch import Tensor
 
 from ..hub.tasks import has_projection, task_of
 from ..models.backbone import Backbone
+from .outputs import Outputs, outputs_of
+from .targets import Targets
 
 _POOLED_WEIGHT = 0.3
 _LOGITS_WEIGHT = 0.35
-
-
-class Outputs(NamedTuple):
-    patches: Tensor  # (images, rows, columns, width)
-    pooled: Tensor  # (images, width)
-    logits: Tensor  # without a head, the pooled vector again
-    inner: list[Tensor]  # the outputs of some blocks, (images, width, rows, columns)
-
-
-def outputs_of(model: Backbone, images: Tensor, blocks: list[int]) -> Outputs:
-    images = images[:, : model.in_chans]
-    features, inner = model.forward_intermediates(images, blocks) if blocks else (model.forward_features(images), [])
-    patches = model.as_feature_map(features, images.shape[2:])
-    pooled = model.forward_head(features, pre_logits=True)
-    logits = model.get_classifier()(pooled)
-    return Outputs(patches.float(), pooled.flatten(1).float(), logits.float(), [x.float() for x in inner])
 
 
 def loss_of(student: Backbone, ours: Outputs, theirs: Outputs) -> Tensor:
@@ -40,11 +25,11 @@ def loss_of(student: Backbone, ours: Outputs, theirs: Outputs) -> Tensor:
 
 
 @torch.no_grad()
-def agreement(student: Backbone, teacher: Backbone, batches: Iterable[Tensor]) -> dict[str, float]:
+def agreement(student: Backbone, targets: Targets, batches: Iterable[Tensor]) -> dict[str, float]:
     """Means over batches of one size, by the names under which they are reported."""
-    rows = []
+    teacher, rows = targets.teacher, []
     for images in batches:
-        ours, theirs = outputs_of(student, images, []), outputs_of(teacher, images, [])
+        ours, theirs = outputs_of(student, images, []), targets(images, [])
         row = {"cosine of the patches": _cosine(ours.patches, theirs.patches)}
         row["cosine of the pooled vector"] = _cosine(ours.pooled, theirs.pooled)
         if has_projection(teacher):

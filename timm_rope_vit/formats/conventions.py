@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from timm.models import get_pretrained_cfg, is_model_pretrained
@@ -21,6 +22,7 @@ class Request:
     name: str
     defaults: Args  # every argument, as the name's published weights were trained
     named: Args  # what the caller passed
+    update: Path | None = None  # which makes the tag's weights of its source's
 
     def trained_with(self, cfg: dict[str, Any]) -> Args:
         """The arguments to read the weights by. A tag knows its own RoPE; of any other file, the caller knows best."""

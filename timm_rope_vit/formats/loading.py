@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ..layers.patch_embed import resample_kernel
 from ..layers.saved_sizes import size_buffer
-from . import FORMATS
+from . import FORMATS, OURS
 from .changed_encodings import NEUTRAL, SLOTS, keys_of, with_encoding, with_mlp_grids
 from .conventions import Request
 from .format import Format, State, Target
 from .notes import without_head
 from .tensors import STEM
+from .updates import needs_update, with_update
 from .wrappers import without_wrappers
 
 _NESTS = ("model", "state_dict", "teacher")  # where trainers put the weights
@@ -39,6 +40,8 @@ def filter_checkpoint(checkpoint: dict[str, Any], model: Any, request: Request) 
     if found and found.backbone == model.family:
         args = request.trained_with(cfg) | {"window_size": windows}
         state = found.translate(state, Target(args, cfg["input_size"][1:]))
+    if request.update and needs_update(state):
+        state, found = with_update(state, request.update), OURS  # its fingerprint leaves nothing to assume
 
     if "patch_size" in request.named and STEM in state and state[STEM].shape[2:] != own[STEM].shape[2:]:
         state[STEM] = resample_kernel(state[STEM], model.patch_embed.patch_size)

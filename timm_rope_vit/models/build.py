@@ -24,6 +24,7 @@ from ..system.timm_private import update_model_args
 from .backbone import Backbone, adopt_input_size
 from .features import STRIDES, Features, Pyramid
 from .limits import check_ranges
+from .own_weights import update_file
 from .published import tag_arguments
 from .swin import SwinTransformer
 from .text_values import read_text_values
@@ -51,7 +52,8 @@ def build(
 
     feature_cfg = _take_feature_cfg(backbone, defaults, kwargs)
     signature = {key: parameter.default for key, parameter in inspect.signature(backbone).parameters.items()}
-    request = Request(name, signature | defaults, {key: of_the_tag[key] for key in SLOTS if key in of_the_tag} | kwargs)
+    named = {key: of_the_tag[key] for key in SLOTS if key in of_the_tag} | kwargs
+    request = Request(name, signature | defaults, named, update_file(f"{name}.{cfg.tag}"))
     checkpoint_filter: Callable[..., Any] = partial(filter_checkpoint, request=request)
     of_the_wrapper: State = {}
     if kwargs.get("pretrained_model_args", {}).get("features_only"):

@@ -55,6 +55,7 @@ _SAM_SIZES: dict[str, dict[str, Any]] = {
     "huge": {"embed_dim": 1280, "depth": 32, "num_heads": 16, "global_attn_indexes": (7, 15, 23, 31)},
 }
 _DINOV2 = {"img_size": 518, "patch_size": 14, "abs_pos": True, "pos_embed_antialias": False, "init_values": 1.0}
+_FREE_DINOV2 = {"patch_size": 14, "init_values": 1.0, "rel_bias": "table", "coords": "index", "window_size": 16}
 _PYRAMIDS: dict[str, dict[str, Any]] = {
     "dinov2": _DINOV2 | {"window_size": 37},  # the patches of 518 px, so smaller images are seen whole
     "rope_mixed": _FAMILIES["vit_rope_mixed"],
@@ -68,6 +69,10 @@ ENTRYPOINTS |= {
     f"vit_pyramid_{source}_{size}": (VisionTransformer, _VIT_SIZES[size] | arguments | {"pyramid": True})
     for source, arguments in _PYRAMIDS.items()
     for size in ("small", "base", "large")
+}
+ENTRYPOINTS |= {
+    f"vit_relbias_dinov2_{size}": (VisionTransformer, _VIT_SIZES[size] | _FREE_DINOV2 | {"pyramid": True})
+    for size in ("small", "base")
 }
 
 # `register_model` looks this name up in the entrypoint's module.

@@ -5,6 +5,9 @@ from typing import Any
 
 from timm.models import PretrainedCfg, get_pretrained_cfg
 
+from ..formats.notes import Cfg, write_note
+from .own_weights import AUGREG_TAG, DINOV2_TAG, SOURCES, origin_of
+
 _AUGREG = "augreg_in21k_ft_in1k"
 _SWIN_TAGS = {
     "tiny": ("ms_in1k", "ms_in22k_ft_in1k", "ms_in22k"),
@@ -45,6 +48,8 @@ def tag_arguments(name: str, tag: str | None) -> dict[str, Any]:
     """The arguments that belong to these weights rather than to the name, such as SwinV2's sizes and windows."""
     if tag == _AUGREG:  # it was trained without RoPE, so naming that starts its frequencies at zero
         return {"init_values": 0, "rope": "mixed"}
+    if tag == AUGREG_TAG:
+        return {"init_values": 0}
     variant = (tag or "").partition("_ms_")[0]
     if not name.startswith("swinv2") or variant not in _SWINV2_WINDOWS:
         return {}
@@ -65,6 +70,8 @@ def pretrained_cfgs(family: str, size: str) -> dict[str, PretrainedCfg]:
     headless = replace(plain, num_classes=0, crop_pct=1.0, license="apache-2.0")
     if family == "vit_pyramid_dinov2":
         return {"lvd142m": replace(headless, hf_hub_id=f"facebook/dinov2-{size}", input_size=(3, 518, 518))}
+    if family == "vit_relbias_dinov2":
+        return {DINOV2_TAG: _with_our_update(headless, f"{family}_{size}.{DINOV2_TAG}")}
     if family == "vit_relbias_sam":  # SAM fits the longer side, and pads the other
         cfg = replace(headless, input_size=(3, 1024, 1024), crop_mode="border", interpolation="bilinear")
         return {"sa1b": replace(cfg, hf_hub_id=f"facebook/sam-vit-{size}")}
@@ -86,8 +93,18 @@ def pretrained_cfgs(family: str, size: str) -> dict[str, PretrainedCfg]:
         cfgs["naver_original_in1k"] = replace(cfgs["naver_in1k"], hf_hub_id=repo, hf_hub_filename="pytorch_model.bin")
         if (family, size) == ("vit_rope_mixed_ape", "small"):
             cfgs[_AUGREG] = _from_timm(f"vit_small_patch16_224.{_AUGREG}")
+        if (family, size) == ("vit_rope_axial", "small"):
+            source = _from_timm(f"vit_small_patch16_224.{_AUGREG}")
+            cfgs[AUGREG_TAG] = _with_our_update(source, f"{family}_{size}.{AUGREG_TAG}")
         return cfgs
     return {"": plain}
+
+
+def _with_our_update(source: PretrainedCfg, name: str) -> PretrainedCfg:
+    """timm downloads the source. The note goes with the model into every card."""
+    entries: Cfg = {"hf_hub_id": SOURCES[name]}
+    write_note(entries, "distilled", origin_of(name))
+    return replace(source, **entries)
 
 
 def _from_timm(name: str) -> PretrainedCfg:

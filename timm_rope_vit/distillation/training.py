@@ -1,0 +1,119 @@
+"""The training loop of a distillation, and its learning rates."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
+
+from ..data.crops import Crops
+from ..hub.folder import model_arguments
+from ..models.backbone import Backbone
+from ..ops.backend import cpu_has_bf16
+from .agreement import loss_of
+from .batches import Batch, Canvas, cut_batches, plain_batches
+from .low_rank import limit_rank
+from .outputs import outputs_of
+from .progress import announce, with_progress
+from .resuming import SavedRun
+from .rope_fit import fit_rope
+from .table_fit import fit_tables
+from .targets import Targets
+
+Fit = Callable[[Backbone, Backbone, Tensor], None]  # starts a student's new encoding from its teacher, on some images
+Rates = dict[str, float]  # a parameter has the rate of the first of these parts that its name has
+
+_FIT_PAIRS = 32 * 257**2  # of tokens, in the crops that the tables are fitted on
+_WARM_UP_SHARE = 0.05
+_RATES: dict[Fit | None, Rates] = {
+    fit_tables: {".rel_bias.": 3e-2, "": 3e-5},
+    fit_rope: {".rope.": 3e-3, ".qkv.bias": 1e-2, "norm": 1.5e-3, ".bias": 1.5e-3, ".qkv.": 2e-4, "": 4e-5},
+    None: {".rel_bias.table": 3e-2, ".rope.": 3e-3, ".qkv.": 3e-4, "": 7e-5},
+}
+_RATES_OF_TABLES_WITH_A_HEAD = {".rel_bias.": 6e-2, "norm": 1.5e-3, ".bias": 1.5e-3, "": 3e-5}
+
+
+class Recipe(NamedTuple):
+    """What the making of our own weights changes in a distillation."""
+
+    canvases: tuple[Canvas, ...] = (Canvas(),)  # the steps take them in turn
+    rank: int | None = None  # the matrices train through updates of this rank, which stay on the result
+    rates: Rates | None = None
+
+
+@torch.enable_grad()
+def train(
+    student: Backbone, targets: Targets, crops: Crops, steps: int, batch_size: int, recipe: Recipe, saved: SavedRun
+) -> None:
+    """The student stays in eval mode: dropout would only move it away from the teacher."""
+    teacher, done = targets.teacher, saved.steps_done
+    device, is_vit = next(student.parameters()).device, student.family == "vit"
+    fit = _fit_for(student, teacher) if is_vit else None
+    if done:
+        announce(f"Resuming after step {done}.")
+    if fit and (recipe.rank or not done):  # the fit decides which tensors an update has
+        announce("Fitting the new encoding to the source's attention.")
+        count = max(1, min(32, _FIT_PAIRS // student.patch_embed.num_patches**2))
+        fit(student, teacher, next(cut_batches(crops, plain_batches(count, count), teacher)))
+    if recipe.rank:
+        limit_rank(student, teacher, recipe.rank)
+
+    rates = _RATES_OF_TABLES_WITH_A_HEAD if fit is fit_tables and student.num_classes else _RATES[fit]
+    groups = _parameter_groups(student, recipe.rates or rates)
+    optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=device.type in ("cpu", "cuda"))
+    saved.restore(student, optimizer)
+    scheduler = LambdaLR(optimizer, lambda step: _share_of_peak_rate(done + step, steps))
+    # The inner blocks show the way to a student that starts far off, or whose head reads few of the last tokens.
+    is_guided = is_vit and (fit is not fit_tables or student.num_classes > 0)
+    blocks = list(range(2, len(student.describe_blocks()) - 1, 3)) if is_guided else []
+
+    batches = (_batch_of_step(step, batch_size, recipe.canvases) for step in range(done, steps))
+    for step, images in enumerate(with_progress(cut_batches(crops, batches, teacher), done, steps), done):
+        with torch.autocast(device.type, torch.bfloat16, enabled=_has_bf16(device)):
+            theirs = targets(images, blocks)
+            ours = outputs_of(student, images, blocks)
+        loss_of(student, ours, theirs).backward()
+        nn.utils.clip_grad_norm_(student.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        saved.save_if_due(student, optimizer, step + 1)
+
+
+def _batch_of_step(step: int, batch_size: int, canvases: tuple[Canvas, ...]) -> Batch:
+    """A larger canvas gets fewer images, so that each step has about as many patches."""
+    canvas = canvases[step % len(canvases)]
+    area = (canvas.tiles_down + 1) / 2 * (canvas.tiles_across + 1) / 2 * canvas.side_by_side  # in tiles
+    crops = max(1, round(batch_size / area)) * canvas.side_by_side
+    return Batch(range(step * batch_size, step * batch_size + crops), canvas)
+
+
+def _share_of_peak_rate(step: int, steps: int) -> float:
+    """A linear warm-up, until it meets a linear decay to zero."""
+    return min((step + 1) / (_WARM_UP_SHARE * steps), 1 - step / steps)
+
+
+def _fit_for(student: Backbone, teacher: Backbone) -> Fit | None:
+    """How a ViT's new encoding can start near the teacher, without gradients."""
+    ours, theirs = model_arguments(student), model_arguments(teacher)
+    if any(info.window_mode == "padded" for info in student.describe_blocks()):
+        return None
+    if ours["rel_bias"] == "table":
+        return fit_tables
+    is_plain = theirs["rope"] == theirs["rel_bias"] == "none" and theirs["abs_pos"] and not ours["abs_pos"]
+    has_linear_heads = ours["qkv_bias"] and not (ours["qk_norm"] or ours["cosine_attn"])
+    return fit_rope if is_plain and has_linear_heads and ours["rope"] in ("axial", "mixed") else None
+
+
+def _parameter_groups(student: Backbone, rates: Rates) -> list[dict[str, Any]]:
+    groups: dict[str, dict[str, Any]] = {part: {"params": [], "lr": rate} for part, rate in rates.items()}
+    for name, parameter in student.named_parameters():
+        groups[next(part for part in rates if part in name)]["params"].append(parameter)
+    return list(groups.values())
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and cpu_has_bf16()
