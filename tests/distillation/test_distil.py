@@ -1,6 +1,7 @@
 import random
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,12 +13,11 @@ from sklearn.datasets import load_sample_image
 from support import small
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
-from torchvision.transforms import ToTensor
 
 from timm_rope_vit import convert, distil, export
 from timm_rope_vit.data.crops import Crops, hold_out
 from timm_rope_vit.distillation import resuming
-from timm_rope_vit.distillation.distil import _batches
+from timm_rope_vit.distillation.batches import Batch, Canvas, cut_batches, plain_batches
 from timm_rope_vit.distillation.rope_fit import _add_waves, _amplitudes, _sort_channels
 from timm_rope_vit.distillation.table_fit import fit_tables
 from timm_rope_vit.formats.notes import read_note
@@ -148,17 +148,23 @@ def test_the_rate_warms_up_and_decays_and_a_close_copy_is_called_so():
 def test_an_accelerator_is_fed_in_order_without_other_processes(monkeypatch):
     """A spawned process would run the caller's script again."""
     monkeypatch.delattr("multiprocessing.process.BaseProcess.start")
-    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
-    batches = _batches(torch.arange(100), range(10, 51), 2, torch.device("cuda"))
-    assert [batch.tolist() for batch in batches] == [[n, n + 1] for n in range(10, 50, 2)] + [[50]]
+    teacher, moved = convert(plain_vit()).to("meta"), []
+    to = torch.Tensor.to
+    monkeypatch.setattr(torch.Tensor, "to", lambda pixels, device: moved.append(pixels) or to(pixels, device))
+    crops = SimpleNamespace(cut=lambda number, size: torch.full((3, *size), number, dtype=torch.uint8))
+    batches = [*plain_batches(41, 2), Batch(range(50, 54), Canvas(2, 3, side_by_side=2))]
+    assert [images.shape for images in cut_batches(crops, batches, teacher)][-2:] == [(1, 3, 16, 16), (2, 3, 24, 64)]
+    assert [pixels[:, 0, 0, 0].tolist() for pixels in moved if pixels.is_cpu] == [
+        [n, n + 1] for n in range(0, 40, 2)
+    ] + [[40], [50, 52]]
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
     source, file = plain_vit(), tmp_path / "run.safetensors"
     expected, save, steps = distil(source, SCAN, steps=6), resuming.SavedRun.save_if_due, []
 
-    def save_and_stop(self, step):
-        save(self, step)
+    def save_and_stop(self, student, optimizer, step):
+        save(self, student, optimizer, step)
         steps.append(step)
         if (maps := Path("/proc/self/maps")).exists():  # Windows could not have replaced a file that is mapped
             assert file.name not in maps.read_text()
@@ -187,8 +193,8 @@ def test_no_training_crop_shows_what_is_held_out(photos, seed, tmp_path):
         pixels = np.zeros((min(size), max(size), 3), np.uint8)
         pixels[:, int(region.start * 160) + 8 * (photos == 1) :] = 255  # resampling reads a little past an edge
         Image.fromarray(pixels if size[0] > size[1] else pixels.swapaxes(0, 1)).save(region.file)
-    assert not any(Crops(train, (3, 16, 16), ToTensor(), seed)[index].any() for index in range(50))
-    assert any(Crops(held_out, (3, 16, 16), ToTensor(), seed)[index].any() for index in range(10))
+    assert not any(Crops(train, 3, seed).cut(index, (16, 16)).any() for index in range(50))
+    assert any(Crops(held_out, 3, seed).cut(index, (16, 16)).any() for index in range(10))
 
 
 def test_a_damaged_photo_costs_only_itself_and_a_scan_is_decoded_once(tmp_path, monkeypatch):
@@ -198,10 +204,10 @@ def test_a_damaged_photo_costs_only_itself_and_a_scan_is_decoded_once(tmp_path, 
     (tmp_path / "2.png").write_bytes((tmp_path / "1.png").read_bytes()[:200])
     with pytest.warns(UserWarning, match="Skipped 1 of the photos.*2.png"):
         train, _ = hold_out(files, 100, (16, 16), seed=0)
-    crops = Crops(train, (3, 16, 16), ToTensor(), seed=0)
+    crops = Crops(train, 3, seed=0)
     monkeypatch.delattr("timm_rope_vit.data.crops.read_image")
     assert sorted(region.file for region in train) == files[:2]
-    assert all(crops[index].any() for index in range(6))
+    assert all(crops.cut(index, (16, 16)).any() for index in range(6))
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def assert_works(env):
     assert config.startswith(str(env))
     assert (env / config).read_text() == (ROOT / "configs/finetune_vit.yaml").read_text()
     (installed,) = env.glob("lib/*/site-packages/timm_rope_vit")
-    sources = [file for file in (ROOT / "timm_rope_vit").rglob("*") if file.suffix in (".py", ".typed")]
+    sources = [file for file in (ROOT / "timm_rope_vit").rglob("*") if file.suffix in (".py", ".typed", ".safetensors")]
     assert all((installed / file.relative_to(ROOT / "timm_rope_vit")).is_file() for file in sources)
 
 
@@ -31,7 +31,7 @@ def test_the_wheel_works_with_only_what_it_declares(tmp_path):
         shutil.copytree(ROOT / folder, source / folder)
     for file in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, source)
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, source)  # an sdist, and the wheel from that
     (wheel,) = tmp_path.glob("*.whl")
 
     install = new_environment(env := tmp_path / "env")

@@ -1,6 +1,7 @@
 """Show the models, their sizes, and their published weights with licences."""
 
 import argparse
+import textwrap
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,6 +12,7 @@ def run(args: argparse.Namespace) -> int:
     import timm
 
     from timm_rope_vit.models.entrypoints import ENTRYPOINTS, default_cfgs
+    from timm_rope_vit.models.own_weights import SOURCES, origin_of
 
     names = [name for name in ENTRYPOINTS if args.filter in name]
     if not names:
@@ -22,4 +24,7 @@ def run(args: argparse.Namespace) -> int:
         for tag in default_cfgs[name].tags:
             print(f"{lead:39}  {tag or '-':40}{default_cfgs[name].cfgs[tag].license or '-'}")
             lead = ""
+    for own in SOURCES:
+        if own.partition(".")[0] in names:
+            print("\n" + textwrap.fill(origin_of(own), width=100, break_on_hyphens=False))
     return 0

@@ -49,7 +49,7 @@ def tile_step(teacher: Backbone) -> tuple[int, int]:
 def position_map(teacher: Backbone, batches: Iterable[Tensor]) -> Tensor:
     """What the teacher's patches hold at each place, whatever they show. A student would learn it from the edges.
 
-    Each batch is rolled to a random offset. Otherwise the sky, which is at the top of most streets, would count as position.
+    Each batch is rolled to a random offset. Otherwise a street's sky, always at the top, would count as position.
     """
     total, count = torch.zeros(()), 0
     for images in batches:
@@ -62,7 +62,7 @@ def position_map(teacher: Backbone, batches: Iterable[Tensor]) -> Tensor:
 def _mean_of_maps(maps: Tensor, images: int, grid: tuple[int, ...]) -> Tensor:
     """(images x tiles, width, rows, columns) -> (images, width, *grid), the mean of the tiles that cover each patch."""
     tile = maps.shape[2:]
-    step = [side // 2 for side in tile]
+    step = tile[0] // 2, tile[1] // 2
     columns = rearrange(maps, "(image tile) c h w -> image (c h w) tile", image=images)
     coverage = F.fold(torch.ones_like(columns[:1, : tile.numel()]), grid, tile, stride=step)
     return F.fold(columns, grid, tile, stride=step) / coverage

@@ -67,7 +67,7 @@ def fingerprint(source: State) -> str:
     digest = hashlib.sha256()
     for key in sorted(source):
         if key not in (*_EMBEDDING, "cls_token") and not key.startswith("head."):
-            digest.update(source[key].to("cpu", torch.float16).contiguous().numpy())
+            digest.update(source[key].to("cpu", torch.float16).contiguous().numpy().data)
     return digest.hexdigest()
 
 

@@ -42,8 +42,8 @@ def download_error(error: BaseException, repository: str, file: str) -> Download
     else:
         cause = f"the Hub answered {status}" if status else str(chain[-1]).partition("\n")[0].rstrip(".")
         remedy = (
-            f"Check your connection and HF_HUB_OFFLINE. Or run `hf download {repository} --local-dir FOLDER` "
-            "on another machine, and give that folder as the model"
+            f"Check your connection and HF_HUB_OFFLINE. Or run `hf download {repository} --cache-dir FOLDER` "
+            "on another machine, and set HF_HUB_CACHE to a copy of that folder"
         )
     failure = DownloadError(f"Cannot download {file} from {repository} ({cause or type(error).__name__}). {remedy}.")
     # A mirror may answer 404 without the Hub's header, which huggingface_hub then reports as a failed connection.
