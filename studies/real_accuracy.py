@@ -19,7 +19,8 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from timm_rope_vit.cli.arguments import size as parse_size
 from timm_rope_vit.data.images import read_image
-from timm_rope_vit.evaluation.sweep import labelled_files, sweep
+from timm_rope_vit.evaluation.labelling import files_by_folder, label_files
+from timm_rope_vit.evaluation.sweep import sweep
 from timm_rope_vit.importing.sources import load_model
 from timm_rope_vit.inference.running import eval_transform
 
@@ -83,7 +84,8 @@ def main() -> None:
         for photo in photos[:: args.every]:
             (wordnet_id := data / photo.name.partition("_")[0]).mkdir()
             (wordnet_id / photo.name).symlink_to(photo)
-        files, labels = zip(*labelled_files(data, ours, None), strict=True)
+        samples, output_of = label_files(files_by_folder(data), ours, None)
+        files, labels = [sample.file for sample in samples], [output_of[sample.label] for sample in samples]
         print(f"| {len(files)} photos | ours | timm | transformers |\n|---|---|---|---|")
         for size in args.sizes:
             top1, logits = sweep_with_logits(source, type(ours), data, size)

@@ -156,7 +156,7 @@ def contents(folder):
     return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-def save_run(file, model, name, data_dir, *, ema=None, metric=None, prefix="", **overrides):
+def save_run(file, model, name, data_dir, *, ema=None, metric=None, epoch=2, prefix="", **overrides):
     """A checkpoint as train.py writes it; the tests of timm's scripts export real ones."""
     args = {
         **dict.fromkeys(("gp", "in_chans", "img_size", "crop_pct", "input_img_mode", "pretrained_path")),
@@ -174,7 +174,7 @@ def save_run(file, model, name, data_dir, *, ema=None, metric=None, prefix="", *
         "pretrained": False,
         "model_ema_force_cpu": False,
     }
-    saved = {"args": Namespace(**args | overrides), "epoch": 2, "metric": metric}
+    saved = {"args": Namespace(**args | overrides), "epoch": epoch, "metric": metric}
     for key, source in (("state_dict", model), ("state_dict_ema", ema)):
         if source is not None:
             saved[key] = {prefix + name: tensor for name, tensor in source.state_dict().items()}

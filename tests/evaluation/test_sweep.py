@@ -86,14 +86,14 @@ def test_folders_as_people_have_them(data, cli):
 def test_a_sweep_that_stops_keeps_its_rows_and_the_earlier_result(tmp_path, data, cli, monkeypatch):
     arguments = ("sweep", "model", "--data", data, "--overwrite", "--sizes")
     cli(*arguments, 12)
-    before, hits = contents(tmp_path / "sweep"), sweep.hits
+    before, transform = contents(tmp_path / "sweep"), sweep.eval_transform
 
-    def run_out_of_memory(model, samples, size, *options):
+    def run_out_of_memory(model, size):
         if size == (32, 32):
             raise MemoryError
-        return hits(model, samples, size, *options)
+        return transform(model, size)
 
-    monkeypatch.setattr(sweep, "hits", run_out_of_memory)
+    monkeypatch.setattr(sweep, "eval_transform", run_out_of_memory)
     code, out, err = cli(*arguments, 16, 32)
     assert (code, "| 100.0 |" in out, "Out of memory" in err) == (1, True, True)
     assert [row["height"] for row in rows("sweep/sweep.unfinished.csv")] == ["16"]

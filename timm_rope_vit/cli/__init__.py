@@ -10,14 +10,31 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from . import attention, config, convert, distil, embed, export, list_models, predict, prepare, push, run, sweep
+from . import (
+    attention,
+    config,
+    convert,
+    distil,
+    embed,
+    evaluate,
+    export,
+    fit,
+    list_models,
+    predict,
+    prepare,
+    push,
+    run,
+    sweep,
+)
 
 _COMMANDS = {
     "list": list_models,
     "config": config,
     "prepare": prepare,
+    "fit": fit,
     "run": run,
     "export": export,
+    "evaluate": evaluate,
     "push": push,
     "convert": convert,
     "distil": distil,

@@ -4,11 +4,13 @@ import argparse
 from pathlib import Path
 
 MODEL_HELP = "a registered name, or a timm or transformers folder or Hub id"
+DEFAULT_MODEL = "vit_relbias_dinov2_small"  # the backbone of `fit`
 MAX_SIZE_PIXELS = 4096 * 4096
 
 
-def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="cpu", help="where the model runs, such as cuda (default: %(default)s)")
+def add_device(parser: argparse.ArgumentParser, prefers_gpu: bool = False) -> None:
+    default, in_words = (None, "a GPU if there is one") if prefers_gpu else ("cpu", "cpu")
+    parser.add_argument("--device", default=default, help=f"where the model runs, such as cuda (default: {in_words})")
 
 
 def add_format(parser: argparse.ArgumentParser) -> None:

@@ -61,13 +61,15 @@ def write(model: "Backbone", save: "Save", args: argparse.Namespace, verb: str, 
     from timm_rope_vit.hub.architecture import architecture_in_words
     from timm_rope_vit.hub.card import Provenance, as_text
     from timm_rope_vit.hub.folder import write_folder
+    from timm_rope_vit.hub.seen_images import read_seen_images
     from timm_rope_vit.importing.timm_parts import drop_rates
 
     folder = Path(args.source.removeprefix("local-dir:"))
     base_model = None if folder.is_dir() else read_note(model.pretrained_cfg, "base_model")
     origin = base_model or folder.resolve().name  # never the whole local path
     summary = f"{verb} from {as_text(origin)}. {outcome}"
-    usage = write_folder(model, args.out, Provenance(summary), save, overwrite=args.overwrite, rates=drop_rates(model))
+    provenance = Provenance(summary, seen_images=read_seen_images(args.source))
+    usage = write_folder(model, args.out, provenance, save, overwrite=args.overwrite, rates=drop_rates(model))
     print(f"Wrote and verified {args.out}, {architecture_in_words(model)}. {outcome}")
     if usage.sizes:
         print(f"The export needs no plugin. {usage.sizes}")

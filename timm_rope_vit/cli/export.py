@@ -8,7 +8,7 @@ from .arguments import add_device, add_format
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, help="train.py's output folder (its best checkpoint), or one checkpoint")
+    parser.add_argument("run", type=Path, help="train.py's output folder, or one of its checkpoints")
     parser.add_argument("out", type=Path, help="the folder to write")
     parser.add_argument("--data", type=Path, help="the run's data set, if it has moved")
     parser.add_argument("--labels", type=Path, help="a UTF-8 file of class names, one per line, in output order")
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-check", action="store_true", help="do not score the model again; the card then states no score"
     )
     add_format(parser)
-    add_device(parser)
+    add_device(parser, prefers_gpu=True)
     parser.add_argument("--push", metavar="USER/REPO", help="upload the folder to the Hugging Face Hub")
     push.add_options(parser)
 
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     if usage.sizes:
         print(usage.sizes)
     if score := provenance.score:
-        print(f"The card states a {score.metric} of {score.value:.2f} on the validation images. {score.check}")
+        print(score)
     if args.push:
         push.upload(args.out, args.push, args)
     return 0

@@ -63,15 +63,16 @@ def prepare(
             if not is_repeated:
                 result.conclusions.append("Split: drawn anew, since the seed, the share or the groups have changed.")
             earlier = earlier_splits(out) if is_repeated else lambda entry: None
-            placed = list(divide(entries, copies, validation, seed, earlier, skip))
+            units = divide(entries, copies, validation, seed, earlier, skip)
 
+        placed = [(split, entry) for split, unit in units for entry in unit]
         _describe(placed, result)
         _check_classes(result, source)
         _check_spellings(result, ignores_case=(draft / SKIPPED.upper()).exists())
         for _, job in in_threads(partial(_place, draft, result), placed, "Writing"):
             job.result()
         (draft / CLASS_MAP).write_text("".join(f"{name}\n" for name in result.classes), encoding="utf-8")
-        write_record(draft, division, result.white_level)
+        write_record(draft, division, result.channels, result.white_level, [unit for _, unit in units])
         _check_places(source, out, overwrite)  # a long run leaves time for files to arrive
     return result
 

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from .entries import Entry, name_of
-from .splitting import Earlier
+from .labels import class_name
+from .splitting import Earlier, Unit
 
 CLASS_MAP, SKIPPED, RECORD = "classes.txt", "skipped.txt", "prepared.json"
+SPLITS = ("train", "validation", "test")
+_ID_IN_NAME = re.compile(r".*-([0-9a-f]{12})\.(?:jpg|png)")
 _IMAGE = re.compile(
     r"(?P<split>train|validation|test)/(?P<label>[^/]+)/(?P<name>[^/]*)-(?P<id>[0-9a-f]{12})\.(jpg|png)"
 )
@@ -17,7 +20,7 @@ _IMAGE = re.compile(
 
 def file_name(entry: Entry, suffix: str) -> str:
     """The digest keeps apart files of one name from different subfolders or formats."""
-    return f"{name_of(entry)}-{_id(entry)}{suffix}"
+    return f"{name_of(entry)}-{id_of(entry)}{suffix}"
 
 
 def is_own(folder: Path, name: str) -> bool:
@@ -25,8 +28,18 @@ def is_own(folder: Path, name: str) -> bool:
     return (name in (CLASS_MAP, SKIPPED, RECORD) or bool(_IMAGE.fullmatch(name))) and (folder / SKIPPED).is_file()
 
 
-def write_record(folder: Path, division: dict[str, Any], white_level: int | None) -> None:
-    (folder / RECORD).write_text(json.dumps({"division": division, "white_level": white_level}, indent=2))
+def write_record(
+    folder: Path, division: dict[str, Any], channels: int, white_level: int | None, units: list[Unit]
+) -> None:
+    related = [[id_of(entry) for entry in unit] for unit in units if len(unit) > 1]
+    record = {"division": division, "channels": channels, "white_level": white_level, "related": related}
+    (folder / RECORD).write_text(json.dumps(record, indent=2))
+
+
+def read_classes(folder: Path) -> list[str]:
+    """In the order of a model's outputs."""
+    lines = (folder / CLASS_MAP).read_text(encoding="utf-8-sig").splitlines()
+    return [class_name(line) for line in lines if line.strip()]
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -51,10 +64,17 @@ def earlier_splits(folder: Path) -> Earlier:
 
     def split_of(entry: Entry) -> str | None:
         namesakes = by_name.get((entry.label, name_of(entry)), ())
-        return by_id.get(_id(entry)) or min(namesakes, default=None)  # "train" comes first, and is the safe one
+        return by_id.get(id_of(entry)) or min(namesakes, default=None)  # "train" comes first, and is the safe one
 
     return split_of
 
 
-def _id(entry: Entry) -> str:
+def id_of(entry: Entry) -> str:
     return entry.digest.hex()[:12]
+
+
+def id_in_name(file: Path) -> str | None:
+    """The id of an image in a prepared folder. Others' files may end alike, as those named by a UUID do."""
+    match = _ID_IN_NAME.fullmatch(file.name)
+    is_prepared = len(file.parents) > 2 and (file.parents[2] / SKIPPED).is_file()
+    return match[1] if match and is_prepared else None

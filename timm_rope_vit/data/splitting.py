@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +20,8 @@ _KEPT_FIRST = {"test": 0, "train": 1, None: 1, "validation": 2}  # among identic
 
 def divide(
     entries: Sequence[Entry], copies: np.ndarray, validation: float, seed: int, earlier: Earlier, skip: Skip
-) -> Iterator[tuple[str, Entry]]:
-    """Each image that stays, with its split. A class without validation images gives up that share of its own.
+) -> list[tuple[str, Unit]]:
+    """Each unit of images that stay, with its split. A class without validation images gives up that share of its own.
 
     `copies` holds the (pairs, 2) indices of entries that show one picture.
     """
@@ -45,7 +45,7 @@ def divide(
     held_out = _hold_out(free, _sizes(sides["train"]), _sizes(sides["validation"]), validation)
     for number, unit in enumerate(free):
         sides["validation" if number in held_out else "train"].append(unit)
-    return ((split, entry) for split, units in sides.items() for unit in units for entry in unit)
+    return [(split, unit) for split, units in sides.items() for unit in units]
 
 
 def _units(entries: Sequence[Entry], copies: np.ndarray) -> list[Unit]:

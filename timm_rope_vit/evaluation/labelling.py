@@ -6,6 +6,7 @@ from pathlib import Path
 from timm.utils import natural_key
 
 from ..data.finding import list_images
+from ..data.labelled import Sample
 from ..data.matching import match_classes
 from ..data.source.split_names import SplitNames
 from ..data.source.structure import Tree
@@ -13,7 +14,6 @@ from ..hub.tasks import class_names, task_of
 from ..models.timm_api import TimmModel
 
 Folders = dict[tuple[str, ...], list[Path]]  # the folders from DATA down -> the images there
-Sample = tuple[str, int]  # a file and its class
 
 
 def files_by_folder(data: Path) -> Folders:
@@ -40,8 +40,8 @@ def _is_result(path: Path) -> bool:
     )
 
 
-def label_files(files: Folders, model: TimmModel, limit: int | None) -> list[Sample]:
-    """Each image with the output that bears its folder's name; `limit` takes an even spread."""
+def label_files(files: Folders, model: TimmModel, limit: int | None) -> tuple[list[Sample], dict[str, int]]:
+    """The images, and the output that bears each of their labels; `limit` takes an even spread."""
     names = class_names(model)
     if task_of(model) == "regression":
         raise ValueError("sweep measures accuracy, but this model predicts values.")
@@ -53,12 +53,12 @@ def label_files(files: Folders, model: TimmModel, limit: int | None) -> list[Sam
     samples = []
     for folders, images in files.items():
         # train.py takes the innermost folder for the class, and `prepare` the outermost that is no wrapper.
-        output = next((output_of[name] for name in (folders[-1], *folders) if name in output_of), None)
-        if output is None:
+        label = next((name for name in (folders[-1], *folders) if name in output_of), None)
+        if label is None:
             raise ValueError(
                 f"The model has no class {folders[-1]!r}, or has several. Name the folders like its own, "
                 f"such as {names[0]!r}."
             )
-        samples += [(str(file), output) for file in images]
+        samples += [Sample(str(file), label) for file in images]
     count = min(limit or len(samples), len(samples))
-    return [samples[i * len(samples) // count] for i in range(count)]
+    return [samples[i * len(samples) // count] for i in range(count)], output_of

@@ -2,22 +2,20 @@
 
 import copy
 import itertools
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tqdm import tqdm
-
 from ..hub.folder import model_arguments
 from ..hub.pixels import adopt_white_level
-from ..inference.running import eval_transform, input_size, open_model, readable, run_on_files
+from ..inference.running import eval_transform, input_size, open_model, outputs_of_samples
 from ..layers.coordinates import CoordinateEncoding
 from ..models.backbone import Backbone
 from ..models.features import backbone_of
 from ..models.timm_api import TimmModel
 from ..system.devices import usable_device
-from .labelling import Sample, files_by_folder, label_files
+from .labelling import files_by_folder, label_files
+from .scores import score
 
 
 @dataclass(frozen=True)
@@ -48,40 +46,16 @@ def sweep(
     runs = []  # load and match everything first, so that a mistake in the last model costs no waiting
     for source in sources:
         for rule, model in _under_rules(source, coords):
-            samples = label_files(files, model, limit)
-            adopt_white_level(model, (file for file, _ in samples))
-            runs += [(source, rule, window, model, samples) for window in _window_rules(model, windows)]
+            samples, output_of = label_files(files, model, limit)
+            adopt_white_level(model, (sample.file for sample in samples))
+            runs += [(source, rule, window, model, samples, output_of) for window in _window_rules(model, windows)]
 
-    with tqdm(total=sum(len(run[-1]) for run in runs) * len(sizes), unit="image", disable=None) as progress:
-        for (source, rule, window, model, samples), size in itertools.product(runs, sizes):
-            progress.set_description(f"{Path(source).name} {size[0]}x{size[1]}")
-            sized = _with_scaled_windows(model, size) if window == "scaled" else model
-            found = hits(sized.to(on_device), samples, size, batch_size, crop_mode, progress)
-            yield Result(source, rule, window, *size, len(found), 100 * statistics.fmean(found))
-
-
-def labelled_files(data: Path, model: TimmModel, limit: int | None) -> list[Sample]:
-    """The images under DATA/CLASS/, matched to the model's outputs by name; `limit` takes an even spread."""
-    return label_files(files_by_folder(data), model, limit)
-
-
-def hits(
-    model: TimmModel,
-    samples: Sequence[Sample],
-    size: tuple[int, int],
-    batch_size: int,
-    crop_mode: str | None,
-    progress: tqdm,
-) -> list[bool]:
-    """For each image that can be read, whether its class comes first."""
-    transform = eval_transform(model, size, **({"crop_mode": crop_mode} if crop_mode else {}))
-    found = []
-    for logits, target in readable(run_on_files(model, samples, transform, batch_size)):
-        found.append(int(logits.argmax()) == target)
-        progress.update()
-    if not found:
-        raise ValueError(f"None of the images can be read at {size[0]} x {size[1]}.")
-    return found
+    for (source, rule, window, model, samples, output_of), size in itertools.product(runs, sizes):
+        sized = (_with_scaled_windows(model, size) if window == "scaled" else model).to(on_device)
+        transform = eval_transform(sized, size, **({"crop_mode": crop_mode} if crop_mode else {}))
+        title = f"{Path(source).name} {size[0]}x{size[1]}"
+        scores = score(outputs_of_samples(sized, samples, title, batch_size, transform=transform), output_of)
+        yield Result(source, rule, window, *size, len(scores.answers), scores.top1)
 
 
 def _under_rules(source: str, coords: Sequence[str]) -> Iterator[tuple[str, TimmModel]]:

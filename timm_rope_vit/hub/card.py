@@ -33,7 +33,10 @@ class Score:
     metric: str
     value: float
     dataset: str
-    check: str  # a sentence on how, or whether, the saved model was scored again
+    account: str  # follows the value: "on 40 test images of ...", and what else a reader must know of it
+
+    def __str__(self) -> str:
+        return f"The card states a {self.metric} of {self.value:.2f} {self.account}"
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Provenance:
 
     summary: str  # Markdown
     score: Score | None = None  # only ever from held-out images
+    seen_images: frozenset[str] = frozenset()  # the ids of those that trained or tuned the weights
 
 
 def model_card(model: Backbone, provenance: Provenance, usage: Usage, title: str) -> str:
@@ -63,9 +67,7 @@ def model_card(model: Backbone, provenance: Provenance, usage: Usage, title: str
     if agreement := read_note(cfg, "distilled"):
         facts["Distillation"] = f"The weights are derived from the source's, whose licence applies. {agreement}"
     if score := provenance.score:
-        facts[f"Score ({score.metric})"] = (
-            f"{score.value:.2f} on the validation images of {score.dataset}. {score.check}"
-        )
+        facts[f"Score ({score.metric})"] = f"{score.value:.2f} {score.account}"
     sections = [
         f"---\n{_metadata(model, provenance, usage.library, title).to_yaml()}\n---",
         f"# {as_text(title)}",
@@ -73,8 +75,11 @@ def model_card(model: Backbone, provenance: Provenance, usage: Usage, title: str
         provenance.summary,
         "\n".join(f"- **{as_text(name)}:** {as_text(value)}" for name, value in facts.items() if value),
         "## Use",
+        _fenced(usage.install, "sh"),
         _fenced(usage.code, "python"),
     ]
+    if usage.example:
+        sections.append(_fenced(usage.example, "python"))
     if isinstance(names := cfg.get("label_names"), list | tuple):
         sections += ["## Classes", _fenced("\n".join(f"{index}: {name}" for index, name in enumerate(names)), "text")]
     return "\n\n".join(sections) + "\n"

@@ -20,6 +20,7 @@ from ..models.timm_api import TimmModel, create_model
 from ..system.staging import check_replaceable, staged
 from ..system.timm_private import get_model_args, save_for_hf
 from .card import Provenance, model_card
+from .seen_images import SEEN_IMAGES, write_seen_images
 from .tasks import PROBLEM_TYPES, class_names, task_of
 from .usage import Usage, plugin_usage
 
@@ -38,7 +39,7 @@ Save = Callable[[Backbone, Path, dict[str, float]], Saved]  # writes and verifie
 
 def check_destination(out: Path, overwrite: bool) -> None:
     """Refuse a place where writing would destroy anything but, if asked, an earlier export."""
-    check_replaceable(out, "a model", lambda name: name in FILES and _names_one_of_ours(out), overwrite)
+    check_replaceable(out, "a model", lambda name: name in (*FILES, SEEN_IMAGES) and _names_one_of_ours(out), overwrite)
 
 
 def write_folder(
@@ -60,8 +61,9 @@ def write_folder(
         tensor.data = tensor.data.contiguous()  # safetensors takes no other layout, such as channels last
     with staged(out) as draft:
         saved, usage = save(model, draft, rates or {})
-        card = model_card(model, provenance(saved) if callable(provenance) else provenance, usage, draft.name)
-        (draft / "README.md").write_text(card, encoding="utf-8")
+        provenance = provenance(saved) if callable(provenance) else provenance
+        (draft / "README.md").write_text(model_card(model, provenance, usage, draft.name), encoding="utf-8")
+        write_seen_images(draft, provenance.seen_images)
         check_destination(out, overwrite)  # a long check leaves time for files to arrive
     return usage
 

@@ -9,6 +9,7 @@ from ..models.timm_api import TimmModel
 from .naflex import max_seq_len_of
 from .pixels import recorded_white_level
 from .reading_code import IMPORTS, reading_code
+from .tasks import task_of
 
 _OPEN_ONNX = """\
 session = onnxruntime.InferenceSession("model.onnx")
@@ -23,19 +24,26 @@ _PRINTS = {
     "classification": 'print(config["label_names"][outputs[0].argmax()])',
     "multilabel": 'print([name for name, logit in zip(config["label_names"], outputs[0]) if logit > 0])',
 }
+_NAMES = 'names = model.pretrained_cfg["label_names"]\n'
+_EXAMPLES = {
+    "classification": _NAMES + 'print(names[predict("photo.jpg").argmax()])',
+    "multilabel": _NAMES + 'print([name for name, logit in zip(names, predict("photo.jpg")[0]) if logit > 0])',
+}
 
 
 @dataclass(frozen=True)
 class Usage:
     library: str  # the Hub's name for it
     needs: str  # Markdown, for the top of the card
+    install: str  # a shell command
     code: str
     sizes: str | None = None  # at which the files compute what the exported model does; None for our own format
+    example: str | None = None  # goes on from `code`, and prints a photo's labels
 
 
 def plugin_usage(model: TimmModel, folder: str) -> Usage:
     needs = (
-        "This model needs the timm-rope-vit plugin: run `pip install ./timm-rope-vit` on a clone of its repository. "
+        "This model needs the timm-rope-vit plugin, which installs from a clone of its repository. "
         'If timm reports "Unknown model", the line `import timm_rope_vit` is missing.'
     )
     code = _timm_code(model, folder, "import timm_rope_vit  # registers the architecture\n")
@@ -43,18 +51,18 @@ def plugin_usage(model: TimmModel, folder: str) -> Usage:
         channels, white_level = input_shape(model)[0], recorded_white_level(model.pretrained_cfg)
         scale = f", white_level={white_level}" if white_level else ""
         code += "\n\n\n" + _PREDICT.format(image=f"timm_rope_vit.read_image(file, channels={channels}{scale})")
-    return Usage("timm", needs, code)
+    return Usage("timm", needs, "pip install ./timm-rope-vit", code, example=_example(model))
 
 
 def timm_usage(model: TimmModel, folder: str, sizes: str) -> Usage:
-    needs = "This model needs only timm 1.0.32 or later."
+    needs, install = "This model needs only timm 1.0.32 or later.", 'pip install "timm>=1.0.32"'
     if input_shape(model)[0] == 3:  # the pipeline opens every image as RGB
         needs += " transformers' `pipeline` loads it too."
     if not _takes_image_files(model):
-        return Usage("timm", needs, _timm_code(model, folder, ""), sizes)
+        return Usage("timm", needs, install, _timm_code(model, folder, ""), sizes)
     reading = reading_code(input_shape(model)[0], recorded_white_level(model.pretrained_cfg))
     parts = [IMPORTS + _timm_code(model, folder, ""), reading.rstrip(), _PREDICT.format(image="read_image(file)")]
-    return Usage("timm", needs, "\n\n\n".join(parts), sizes)
+    return Usage("timm", needs, install, "\n\n\n".join(parts), sizes, _example(model))
 
 
 def onnx_usage(config: dict[str, Any], sizes: str) -> Usage:
@@ -68,7 +76,8 @@ def onnx_usage(config: dict[str, Any], sizes: str) -> Usage:
         lines.append(f"image = np.zeros({(height, width, channels)})  # your bands, from 0 to 255")
     lines.append(_RUN_ONNX)
     lines.append(_PRINTS.get(config.get("task", ""), "print(outputs[0])"))
-    return Usage("onnx", "This model needs only `pip install onnxruntime numpy pillow`.", "\n".join(lines), sizes)
+    install = "pip install onnxruntime numpy pillow"
+    return Usage("onnx", "This model needs only onnxruntime.", install, "\n".join(lines), sizes)
 
 
 def input_shape(model: TimmModel) -> tuple[int, ...]:
@@ -80,6 +89,13 @@ def input_shape(model: TimmModel) -> tuple[int, ...]:
 def _takes_image_files(model: TimmModel) -> bool:
     channels, *sides = input_shape(model)
     return channels in MODES and len(sides) == 2
+
+
+def _example(model: TimmModel) -> str | None:
+    if not _takes_image_files(model):
+        return None
+    has_names = isinstance(model.pretrained_cfg.get("label_names"), list | tuple)
+    return _EXAMPLES.get(task_of(model) if has_names else "", 'print(predict("photo.jpg"))')
 
 
 def _timm_code(model: TimmModel, folder: str, imports: str) -> str:

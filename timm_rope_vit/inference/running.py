@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,8 +11,10 @@ import torch
 from PIL import Image
 from timm.data import create_transform, resolve_input_data_config
 from torch import Tensor
+from tqdm import tqdm
 
 from ..data.images import MAX_PIXELS, ImageFile, UnreadableImageError, read_image
+from ..data.labelled import Sample
 from ..hub.naflex import max_seq_len_of
 from ..hub.pixels import recorded_white_level
 from ..importing.sources import load_model
@@ -148,7 +150,20 @@ def readable(results: Iterable[tuple[Tensor | UnreadableImageError, Target]]) ->
         else:
             failures.append(str(outputs) if isinstance(outputs.file, str | Path) else outputs.reason)
     if failures:
-        warnings.warn(f"The score leaves out {len(failures)} of the images. The first: {failures[0]}", stacklevel=2)
+        warnings.warn(f"Left out {len(failures)} of the images. The first: {failures[0]}", stacklevel=2)
+
+
+def outputs_of_samples(
+    model: TimmModel,
+    samples: Sequence[Sample],
+    title: str,
+    batch_size: int = 32,
+    forward: Callable[[Tensor], Tensor] | None = None,
+    transform: Transform | None = None,
+) -> Iterator[tuple[Tensor, Sample]]:
+    """The outputs for the samples that can be read, as `predict` would give them, under a progress bar."""
+    files = ((sample.file, sample) for sample in tqdm(samples, title, unit="image", disable=None))
+    return readable(run_on_files(model, files, transform or eval_transform(model), batch_size, forward))
 
 
 @torch.inference_mode()

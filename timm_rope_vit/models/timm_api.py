@@ -12,11 +12,13 @@ if TYPE_CHECKING:  # TorchScript would read the annotations, and timm's own mode
         pretrained_cfg: dict[str, Any]
         num_classes: int
         num_features: int
+        head_hidden_size: int
         forward_features: Callable[..., Tensor]
         forward_head: Callable[..., Tensor]
         forward_intermediates: Callable[..., Any]
         get_classifier: Callable[..., nn.Module]
         group_matcher: Callable[..., dict[str, Any]]
+        reset_classifier: Callable[..., None]
         set_input_size: Callable[..., None]
 
 else:

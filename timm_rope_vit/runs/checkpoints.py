@@ -1,6 +1,8 @@
-"""Read what timm's train.py leaves behind: which checkpoint is best, and whether its score is the EMA's."""
+"""Read what timm's train.py leaves behind: which checkpoint to keep, and whether its score is the EMA's."""
 
+import math
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,9 @@ from torch import Tensor
 from ..formats.wrappers import without_wrappers
 from ..system.timm_private import load_weights_only
 
+_LAST = "last.pth.tar"
+_STANDARD_ERRORS = 2  # by which an earlier epoch must beat the last
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -17,12 +22,16 @@ class Checkpoint:
     args: Namespace  # train.py's arguments
     weights: dict[str, Tensor]
     is_ema: bool
-    epochs: int
+    epoch: int  # from 0, as train.py counts
     score: float | None  # the value of `metric`; recovery checkpoints have none
 
     @property
     def task(self) -> str:
         return "multilabel" if getattr(self.args, "task", None) == "multilabel" else "classification"
+
+    @property
+    def was_chosen_by_score(self) -> bool:
+        return self.file.name != _LAST
 
     @property
     def metric(self) -> str:
@@ -52,10 +61,28 @@ class Checkpoint:
         return next((place for place in places if (place / holding).exists()), places[0] if places else None)
 
 
-def best_checkpoint(run: Path) -> Checkpoint:
-    """The checkpoint `run` itself, or the best one in that folder."""
+def checkpoint_to_export(run: Path, count_validation_images: Callable[[Checkpoint], int | None]) -> Checkpoint:
+    """The checkpoint `run` itself, or that folder's last one, unless validation shows an earlier one to be better.
+
+    On a few images an early epoch often scores best by luck. Only for an accuracy can that luck be estimated.
+    """
     if run.is_file():
         return _read(run)
+    best = best_checkpoint(run)
+    if not (run / _LAST).is_file():
+        return best
+    last = _read(run / _LAST)
+    if last.epoch == best.epoch:
+        return last
+    if best.metric not in ("top1", "top5") or best.score is None or last.score is None:
+        return best
+    if (images := count_validation_images(best)) is None:
+        return best
+    standard_error = math.sqrt(sum(score * (100 - score) for score in (best.score, last.score)) / images)
+    return best if best.score - last.score > _STANDARD_ERRORS * standard_error else last
+
+
+def best_checkpoint(run: Path) -> Checkpoint:
     if not (run / "model_best.pth.tar").is_file():
         runs = sorted(str(file.parent) for file in run.glob("*/model_best.pth.tar"))
         hint = (
@@ -88,4 +115,4 @@ def _read(file: Path) -> Checkpoint:
     # train.py ranks checkpoints by the EMA's score whenever it validates the EMA.
     is_ema = "state_dict_ema" in saved and bool(args.val_split) and not args.model_ema_force_cpu
     weights = without_wrappers(saved["state_dict_ema" if is_ema else "state_dict"])
-    return Checkpoint(file, args, weights, is_ema, saved["epoch"] + 1, saved.get("metric"))
+    return Checkpoint(file, args, weights, is_ema, saved["epoch"], saved.get("metric"))

@@ -6,13 +6,15 @@ import math
 import random
 import statistics
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
-from torch import Tensor
 from tqdm import tqdm
 
+from ..data.labelled import Sample
 from ..data.labels import unused_label
 from ..data.matching import match_classes
+from ..evaluation.scores import Answer, Scores, score
 from ..hub.card import Provenance, Score
 from ..hub.tasks import task_of
 from ..inference.running import eval_transform, readable, run_on_files
@@ -23,10 +25,10 @@ from .run_data import MissingDataError, RunData
 SAMPLE_SIZE = 1000
 _STANDARD_ERRORS = 3.3  # chance alone gives a larger gap once in a thousand exports
 _TOLERATED_LEAK = 0.01  # large public data sets have a few duplicates across their splits
-_PER_IMAGE: dict[str, Callable[[Tensor, int], float]] = {
-    "top1": lambda logits, target: 100.0 * (int(logits.argmax()) == target),
-    "top5": lambda logits, target: 100.0 * (target in logits.topk(min(5, len(logits))).indices),
-    "loss": lambda logits, target: -logits.log_softmax(dim=0)[target].item(),
+_PER_IMAGE: dict[str, Callable[[Answer], float]] = {
+    "top1": lambda answer: 100.0 * (answer.guess == answer.target),
+    "top5": lambda answer: 100.0 * (answer.rank < 5),
+    "loss": lambda answer: answer.loss,
 }
 _CAUSES = (
     "a class folder was renamed, added or removed after training, or --labels is in another order (restore the "
@@ -45,23 +47,25 @@ def rechecked(model: TimmModel, checkpoint: Checkpoint, data: RunData, provenanc
         can_read, reason = validation.has_encoded_images, "its images are not stored as files"
     except MissingDataError:
         can_read, reason = False, "its validation images were not found"
+    chose = "the epoch" if checkpoint.was_chosen_by_score else "nothing"
+    unchecked = f"on the validation images of {data.name}, which chose {chose}. It was not re-checked, since"
     if can_read:
         total = len(validation.dataset)
         indices = sorted(random.Random(0).sample(range(total), min(total, SAMPLE_SIZE)))
         is_held_out = data.count_trained_on(indices) <= _TOLERATED_LEAK * len(indices)
         if task_of(model) == "classification" and metric in _PER_IMAGE:
             gaps = _gaps(data)
-            score = _score_again(model, claim, metric, data, indices)
-            score = dataclasses.replace(score, check=" ".join([score.check, *gaps]))
+            scores, check = _score_again(model, claim, metric, data, indices)
+            stated = scores.for_card(data.name, "validation", chose, [check, *gaps])
         else:
-            score = Score(metric, claim, data.name, "It was not re-checked, since only single-label scores are.")
+            stated = Score(metric, claim, data.name, f"{unchecked} only single-label scores are.")
     else:
         if not data.has_separate_splits():
             return without_score(provenance, f"the run's could not be re-checked, since {reason}")
-        is_held_out, score = True, Score(metric, claim, data.name, f"It could not be re-checked, since {reason}.")
+        is_held_out, stated = True, Score(metric, claim, data.name, f"{unchecked} {reason}.")
     if not is_held_out:
         return without_score(provenance, "the run was validated on images that it also trained on")
-    return dataclasses.replace(provenance, score=score)
+    return dataclasses.replace(provenance, score=stated)
 
 
 def without_score(provenance: Provenance, reason: str) -> Provenance:
@@ -91,24 +95,37 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
-def _score_again(model: TimmModel, claim: float, metric: str, data: RunData, indices: Sequence[int]) -> Score:
+def _score_again(
+    model: TimmModel, claim: float, metric: str, data: RunData, indices: Sequence[int]
+) -> tuple[Scores, str]:
+    """The scores by class name, and a sentence on how they compare with the run's."""
     validation = data.validation()
-    output_of = _outputs_by_name(model.pretrained_cfg["label_names"], data)
-    samples = (validation.read(index) for index in tqdm(indices, "Re-checking", unit="image", disable=None))
-    files = ((io.BytesIO(content), target) for content, target in samples)
-    by_name, by_number = [], []
-    for logits, target in readable(run_on_files(model, files, eval_transform(model))):
-        if not 0 <= target < len(logits):  # a data set marks a hidden label as -1
-            continue
-        by_name.append(_PER_IMAGE[metric](logits, output_of.get(target, target)))
-        by_number.append(_PER_IMAGE[metric](logits, target))
-    if not by_name:
+    group_of = {Path(sample.file).name: sample.group for sample in data.prepared("validation")}
+    names = validation.files
+
+    def images() -> Iterator[tuple[io.BytesIO, Sample]]:
+        for index in tqdm(indices, "Re-checking", unit="image", disable=None):
+            content, target = validation.read(index)
+            name = Path(names[index]).name if names else ""
+            if 0 <= target < model.num_classes:  # a data set marks a hidden label as -1
+                yield io.BytesIO(content), Sample(name, str(target), group_of.get(name))
+
+    named = _outputs_by_name(model.pretrained_cfg["label_names"], data)
+    results = list(readable(run_on_files(model, images(), eval_transform(model))))
+    if not results:
         raise ValueError("None of the run's validation images can be scored. Pass --no-check to export anyway.")
+    targets = range(model.num_classes)
+    scores = score(results, {str(target): named.get(target, target) for target in targets})
+    as_numbered = score(results, {str(target): target for target in targets})
+    by_name, by_number = (list(map(_PER_IMAGE[metric], own.answers)) for own in (scores, as_numbered))
 
     measured, total = statistics.fmean(by_name), len(validation.dataset)
-    images = f"{len(by_name):,} of the {total:,}" if len(by_name) < total else f"all {total:,}"
+    images_checked = f"{len(by_name):,} of the {total:,}" if len(by_name) < total else f"all {total:,}"
     if _agrees(by_name, claim, total, metric):
-        return Score(metric, claim, data.name, f"Re-checked by class name on {images}: {measured:.2f}.")
+        return (
+            scores,
+            f"The run's {metric} was {claim:.2f}. Re-checked by class name on {images_checked}: {measured:.2f}.",
+        )
     is_better = measured < claim if metric == "loss" else measured > claim
     if is_better and _agrees(by_number, claim, total, metric):
         warnings.warn(
@@ -116,10 +133,10 @@ def _score_again(model: TimmModel, claim: float, metric: str, data: RunData, ind
             "nothing, nor does its choice of the best epoch. `timm-rope-vit prepare` gives both sides every class.",
             stacklevel=2,
         )
-        return Score(metric, measured, data.name, f"Measured by class name on {images}, which lack a class.")
+        return scores, f"Measured by class name on {images_checked}, which lack a class."
     raise ValueError(
-        f"The run's {metric} is {claim:.2f}, but the exported model gets {measured:.2f} on {images} validation images, "
-        f"so nothing was written. Likely causes: {_CAUSES}. --no-check exports it anyway, with no score."
+        f"The run's {metric} is {claim:.2f}, but the exported model gets {measured:.2f} on {images_checked} validation "
+        f"images, so nothing was written. Likely causes: {_CAUSES}. --no-check exports it anyway, with no score."
     )
 
 

@@ -12,6 +12,7 @@ from timm.data.readers.class_map import load_class_map
 from tqdm import tqdm
 
 from ..data.finding import find_images, is_hidden
+from ..data.labelled import Sample, prepared_split
 from ..data.prepared import read_record
 from .checkpoints import Checkpoint
 
@@ -85,6 +86,18 @@ class RunData:
     def white_level(self) -> int | None:
         """The scale on which `prepare` brought the images to 8 bits."""
         return read_record(self._root).get("white_level") if self._root else None
+
+    def prepared(self, split: str) -> list[Sample]:
+        """A split's images, if the run trained and validated on those of a folder that `prepare` wrote."""
+        args = self._args
+        is_as_prepared = not args.dataset and (args.train_split, args.val_split) == ("train", "validation")
+        return prepared_split(self._root, split) if is_as_prepared and self._root and read_record(self._root) else []
+
+    def count_validation_images(self) -> int | None:
+        try:
+            return len(self.validation().dataset)
+        except (MissingDataError, TypeError):  # a stream has no length
+            return None
 
     def train(self) -> Split:
         return self._open(self._args.train_split)

@@ -1,10 +1,9 @@
-"""The commands that lead from a prepared data set to an exported model."""
+"""The commands that lead from a prepared data set to a shared model."""
 
 import itertools
-import statistics
-from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -18,83 +17,73 @@ from ..models.timm_api import create_model
 from ..system import shell
 from ..system.downloads import explained_downloads
 
-_BATCH_SIZE = 64  # that of the configs
+_BATCH_SIZE, _MAX_BATCH_SIZE = 8, 64  # the first is the config's
+_STEPS_PER_EPOCH = 128  # beyond this many, a larger batch keeps a GPU busy
 _RUNS = Path("output/train")  # where train.py writes
+_CLONE = "https://github.com/huggingface/pytorch-image-models"
 
 
-@dataclass(frozen=True)
-class Start:
-    """The weights that a run begins from."""
-
-    source: str | None = None  # None is the config's own
-    backbone: str = "vit"
-    needs_conversion: bool = False
-    channels: int = 3
-    size: tuple[int, ...] = (224, 224)  # this and the next two matter only without a conversion
-    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
-    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+class Step(NamedTuple):
+    purpose: str
+    commands: list[str]  # shell lines, to be run in order
 
 
-def find_start(source: str | None) -> Start:
-    """Check that train.py can begin from this name, Hub id or folder. No weights are downloaded."""
-    if source is None:
-        return Start()
+def check_start(source: str) -> None:
+    """Check that `fit` can begin from this name, Hub id or folder. No weights are downloaded."""
     repository = repository_of(source)
     if repository and "architecture" not in (config := repository.config()):
-        return Start(
-            source, family_of(config).backbone or "vit", needs_conversion=True, channels=config.get("num_channels", 3)
-        )
+        family_of(config)
+        return
     with explained_downloads(), torch.device("meta"):
         model = create_model(timm_name(source))
-    cfg, description = model.pretrained_cfg, describe(model)
-    if not any(cfg.get(key) for key in ("hf_hub_id", "url", "file")):
+    describe(model)
+    if not any(model.pretrained_cfg.get(key) for key in ("hf_hub_id", "url", "file")):
         raise ValueError(f"{source} has no pretrained weights. `timm-rope-vit list` shows the names that have some.")
     if isinstance(model, Backbone) and model.patch_embed.num_axes == 3:
         raise ValueError(f"{source} takes clips or volumes, but train.py reads images. Choose an image model.")
-    channels, *size = description.cfg["input_size"]
-    normalisation = tuple(cfg["mean"]), tuple(cfg["std"])
-    return Start(source, description.backbone, not isinstance(model, Backbone), channels, tuple(size), *normalisation)
 
 
-def next_commands(start: Start, data: Prepared, folder: Path) -> list[str]:
-    """Shell lines, to be run in order. They name no folder that exists."""
+def next_steps(source: str | None, data: Prepared, folder: Path) -> list[Step]:
+    """The route from `folder` on. Its commands write nothing that exists."""
+    folder = folder.absolute() if str(folder).startswith("-") else folder
     name = folder.resolve().name.lstrip("-") or "data"
     names = itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
     name = next(filter(_is_unused, names))
-    commands = []
-    flags: list[object] = ["-c", files("timm_rope_vit.configs") / f"finetune_{start.backbone}.yaml"]
-    if start.source and start.needs_conversion:
-        channels = [] if data.channels == start.channels else ["--in-chans", data.channels]
-        commands.append(shell.join(["timm-rope-vit", "convert", start.source, f"{name}-base", *channels]))
-        flags += ["--model", f"local-dir:{name}-base"]
-    elif start.source:
-        flags += ["--model", timm_name(start.source)]
-    flags += [*_data_flags(start, data, folder), "--experiment", name]
+    fitted, tuned = f"{name}-fit", f"{name}-model"
+
+    flags: list[object] = ["-c", files("timm_rope_vit.configs") / "finetune_fitted.yaml"]
+    flags += ["--model", f"local-dir:{fitted}", *_data_flags(data, folder), "--experiment", name]
     if not torch.cuda.is_available():
         flags += ["--device", "cpu"]
-    commands.append(f"timm-rope-vit run {shell.path_under('TIMM', 'train.py')} {shell.join(flags)}")
-    return [*commands, shell.join(["timm-rope-vit", "export", _RUNS / name, f"{name}-model"])]
+    fit = _command("fit", folder, fitted, *(["--model", source] if source else []))
+    train = f"timm-rope-vit run {shell.path_under('TIMM', 'train.py')} {shell.join(flags)}"
+    export = _command("export", _RUNS / name, tuned)
+    evaluate = _command("evaluate", tuned, folder, "--html", f"{name}-report.html")
+    push = _command("push", tuned, "USER/REPO")
+    for_timm = _command("convert", tuned, f"{name}-timm", "--format", "timm")
+    return [
+        Step(f"Make a classifier. You may stop after this, and use {fitted} in place of {tuned} below:", [fit]),
+        Step(f"To fine-tune it, with TIMM set to a clone of {_CLONE}:", [train, export]),
+        Step("See its score and its mistakes:", [evaluate]),
+        Step(f"Share it with `{push}`, or for those who have only timm, with `{for_timm}`.", []),
+    ]
+
+
+def _command(*words: object) -> str:
+    return shell.join(["timm-rope-vit", *words])
 
 
 def _is_unused(name: str) -> bool:
-    return not any(path.exists() for path in (_RUNS / name, Path(f"{name}-base"), Path(f"{name}-model")))
+    results = (Path(f"{name}-{kind}") for kind in ("fit", "model", "report.html", "timm"))
+    return not any(path.exists() for path in (_RUNS / name, *results))
 
 
-def _data_flags(start: Start, data: Prepared, folder: Path) -> list[object]:
-    folder = folder.absolute() if str(folder).startswith("-") else folder
+def _data_flags(data: Prepared, folder: Path) -> list[object]:
     flags: list[object] = ["--data-dir", folder, "--class-map", folder / CLASS_MAP, "--num-classes", len(data.classes)]
-    flags += _channel_flags(start, data.channels)
-    if data.images["train"] < 4 * _BATCH_SIZE:  # train.py drops an incomplete batch, even the only one
-        flags += ["--batch-size", max(data.images["train"] // 4, 1)]
-    return flags
-
-
-def _channel_flags(start: Start, channels: int) -> list[object]:
-    flags: list[object] = ["--in-chans", channels]
-    if channels != start.channels and not start.needs_conversion:
-        # train.py would take the images' channels, and its augmentation's fill colour, from the pretrained model.
-        flags += ["--input-size", channels, *start.size]
-        flags += ["--mean", f"{statistics.fmean(start.mean):.4g}", "--std", f"{statistics.fmean(start.std):.4g}"]
-    if channels == 4:  # timm would read these as grey, and its colour augmentations take only RGB
+    flags += ["--in-chans", data.channels]
+    if data.channels == 4:  # timm would read these as grey, and its colour augmentations take only RGB
         flags += ["--input-img-mode", "RGBA", "--aa=", "--color-jitter", 0]
-    return flags
+    images = data.images["train"]
+    batch_size = min(max(images // _STEPS_PER_EPOCH, _BATCH_SIZE), _MAX_BATCH_SIZE)
+    batch_size = min(batch_size, max(images // 4, 1))  # train.py drops an incomplete batch, even the only one
+    return flags if batch_size == _BATCH_SIZE else [*flags, "--batch-size", batch_size]

@@ -42,7 +42,7 @@ def trained_model(
     from_scratch = not args.pretrained and not args.initial_checkpoint
     inherited = cfg.get("license") if from_published else None if from_scratch else "unknown"
     weights = "EMA weights" if checkpoint.is_ema else "weights"
-    summary = f"Trained with timm's train.py; these are the {weights} after epoch {checkpoint.epochs}."
+    summary = f"Trained with timm's train.py; these are the {weights} of its epoch {checkpoint.epoch}, counting from 0."
     if from_published:
         record_base_model(cfg)
     else:

@@ -1,0 +1,121 @@
+"""An evaluation as JSON, and as one HTML page that needs no other file."""
+
+import base64
+import io
+from collections import Counter
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from ..data.images import read_image
+from .evaluate import Evaluation
+from .scores import Answer, Scores
+
+_PICTURES, _PICTURE_SIDE = 24, 200
+_MAX_NUMBERED_CLASSES = 30  # a larger matrix has small cells, whose counts show under the pointer
+_MAX_AXIS_NAME = 28
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2330; max-width: 70em; margin: 2em auto; padding: 0 1em }
+h1, td, figcaption { overflow-wrap: anywhere }
+table { border-collapse: collapse }
+th, td { padding: .2em .8em; border-bottom: 1px solid #dde1e8; text-align: right }
+th:first-child, td:first-child { text-align: left; padding-left: 0 }
+.scroll { max-height: 80vh; overflow: auto }
+.remark { background: #fff4d6; padding: .5em .8em }
+.pictures { display: grid; grid-template-columns: repeat(auto-fill, 200px); gap: 1.2em }
+figure { margin: 0; font-size: 13px }
+figure img { width: 200px; height: 200px; object-fit: contain; background: #f1f3f6 }
+"""
+
+
+def as_json(evaluation: Evaluation) -> dict[str, Any]:
+    scores, names = evaluation.scores, evaluation.names
+    return {
+        "images": len(scores.answers),
+        "top1": scores.top1,
+        "interval": scores.interval,
+        "balanced_accuracy": scores.balanced_accuracy,
+        "majority_share": scores.majority_share,
+        "seen_images": evaluation.seen_images,
+        "remarks": evaluation.remarks,
+        "classes": [{"name": names[own.output], **own._asdict(), "recall": own.recall} for own in scores.classes],
+        "mistakes": [
+            {
+                "image": answer.sample.file,
+                "label": names[answer.target],
+                "guess": names[answer.guess],
+                "probability": answer.confidence,
+            }
+            for answer in scores.mistakes
+        ],
+    }
+
+
+def as_html(evaluation: Evaluation, title: str, white_level: int | None) -> str:
+    scores, names = evaluation.scores, evaluation.names
+    pictures = "".join(_picture(answer, names, white_level) for answer in scores.mistakes[:_PICTURES])
+    parts = [
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
+        f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>",
+        f"<p><b>Top-1 is {scores.top1:.1f} on {len(scores.answers):,} images.</b> {scores.in_words()}</p>",
+        *(f'<p class="remark">{escape(remark)}</p>' for remark in evaluation.remarks),
+        "<h2>The most confident mistakes</h2>",
+        f'<div class="pictures">{pictures}</div>' if pictures else "<p>There are none.</p>",
+        f'<h2>The classes, weakest first</h2><div class="scroll">{_class_table(scores, names)}</div>',
+        "<h2>The confusion matrix</h2><p>A row is a label, and a column is the model's answer.</p>",
+        f'<div class="scroll">{_matrix(scores, names)}</div></html>',
+    ]
+    return "\n".join(parts) + "\n"
+
+
+def _picture(answer: Answer, names: list[str], white_level: int | None) -> str:
+    image, encoded = read_image(answer.sample.file, 3, white_level), io.BytesIO()
+    image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+    image.info.clear()  # a page is passed around, and a photo's comments need not be
+    image.save(encoded, "JPEG")
+    source = f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+    label, guess, file = map(escape, (names[answer.target], names[answer.guess], Path(answer.sample.file).name))
+    caption = f"Labelled <b>{label}</b>, taken for <b>{guess}</b> ({answer.confidence:.0%})<br>{file}"
+    return f'<figure><img src="{source}" alt="{file}"><figcaption>{caption}</figcaption></figure>'
+
+
+def _class_table(scores: Scores, names: list[str]) -> str:
+    rows = ["<tr><th>Class<th>Images<th>Right<th>Recall (%)<th>Precision (%)"]
+    for own in scores.classes:
+        precision = f"{100 * own.right / own.guesses:.1f}" if own.guesses else "never chosen"
+        rows.append(
+            f"<tr><td>{escape(names[own.output])}<td>{own.images}<td>{own.right}<td>{own.recall:.1f}<td>{precision}"
+        )
+    return f"<table>{''.join(rows)}</table>"
+
+
+def _matrix(scores: Scores, names: list[str]) -> str:
+    """A drawing of only the cells that have images, so that its size does not grow with the square of the classes."""
+    counts = Counter((answer.target, answer.guess) for answer in scores.answers)
+    images = {own.output: own.images for own in scores.classes}
+    outputs = sorted({output for pair in counts for output in pair})
+    shows_counts = len(outputs) <= _MAX_NUMBERED_CLASSES
+    cell, font = (36, 13) if shows_counts else (12, 10)
+    labels = {output: _shortened(names[output]) for output in outputs}
+    margin = 16 + round(0.7 * font * max(map(len, labels.values())))
+    start = {output: margin + cell * place for place, output in enumerate(outputs)}
+    side = cell * len(outputs)
+
+    shapes = [f'<rect x="{margin}" y="{margin}" width="{side}" height="{side}" fill="#f6f7f9"/>']
+    for output, label in labels.items():
+        middle = start[output] + cell // 2
+        shapes.append(f'<text x="{margin - 6}" y="{middle}" text-anchor="end">{escape(label)}</text>')
+        shapes.append(f'<text transform="translate({middle} {margin - 6}) rotate(-90)">{escape(label)}</text>')
+    for (target, guess), count in counts.items():
+        x, y = start[guess], start[target]
+        colour, opacity = "#5b9bf0" if target == guess else "#f0654f", 0.25 + 0.75 * count / images[target]
+        tip = escape(f"{count:,} of {names[target]} taken for {names[guess]}")
+        square = f'x="{x}" y="{y}" width="{cell}" height="{cell}" fill="{colour}" fill-opacity="{opacity:.2f}"'
+        number = f'<text x="{x + cell // 2}" y="{y + cell // 2}" text-anchor="middle">{count}</text>'
+        shapes.append(f"<g><title>{tip}</title><rect {square}/>{number if shows_counts else ''}</g>")
+    size = f'width="{margin + side}" height="{margin + side}"'
+    return f'<svg {size} font-size="{font}" dominant-baseline="central">{"".join(shapes)}</svg>'
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _MAX_AXIS_NAME else name[: _MAX_AXIS_NAME - 1] + "\N{HORIZONTAL ELLIPSIS}"
