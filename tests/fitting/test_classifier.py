@@ -57,8 +57,8 @@ def test_the_card_scores_the_test_split_and_its_code_prints_a_label(tmp_path, cl
     fit()
     card = ModelCard.load("model/README.md")
     assert (card.data.eval_results[0].metric_value, card.data.license) == (pytest.approx(1100 / 12, abs=1e-3), "mit")
-    words = "12 test images of data, which chose nothing. The 95% interval is 64.6 to 98.5, and the balanced accuracy is 93.3."
-    assert words in card.text
+    words = "12 test images of data, which chose nothing. The 95% interval is 64.6 to 98.5, and the balanced accuracy"
+    assert f"{words} is 93.3." in card.text
 
     Image.open("photos/test/green/0.png").save("photo.jpg")
     exec("\n".join(re.findall(r"```python\n(.*?)```", card.text, re.DOTALL)), {})
