@@ -2,5 +2,5 @@
 # Run scripts/demo.py in the project's environment.
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
-use_env demo
+use_env plot
 exec python scripts/demo.py "$@"

@@ -46,7 +46,7 @@ from timm_rope_vit.models.backbone import Backbone
 T = TypeVar("T")
 Classes = list[list[Path]]  # the photos of each class
 
-STRIP, FRAMES = 6, 102
+STRIP, FRAMES = 6, 48
 SHOTS, DRAWS = 20, 10
 TEXTURES, TEXTURE_SIZE = 100, (448, 448)
 
@@ -128,9 +128,9 @@ def study_probes(source: Backbone, student: Backbone, sets: dict[str, tuple[Clas
 
 def probe_sets(grocery: Path, rsscn7: Path, trash: Path) -> dict[str, tuple[Classes, Classes]]:
     return {
-        "fruit": (classes_in(grocery / "train/Fruit", 30), classes_in(grocery / "test/Fruit", 30)),
-        "RSSCN7": halves(classes_in(rsscn7, 160)),
-        "trash": halves(classes_in(trash, 160)),
+        "fruit": (classes_in(grocery / "train/Fruit", 24), classes_in(grocery / "test/Fruit", 16)),
+        "RSSCN7": halves(classes_in(rsscn7, 100)),
+        "trash": halves(classes_in(trash, 100)),
     }
 
 

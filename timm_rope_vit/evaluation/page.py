@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections import Counter
+from collections import Counter, defaultdict
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ table { border-collapse: collapse }
 th, td { padding: .2em .8em; border-bottom: 1px solid #dde1e8; text-align: right }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 .scroll { max-height: 80vh; overflow: auto }
+svg { max-width: 100% }
 .remark { background: #fff4d6; padding: .5em .8em }
 .pictures { display: grid; grid-template-columns: repeat(auto-fill, 200px); gap: 1.2em }
 figure { margin: 0; font-size: 13px }
@@ -63,7 +64,7 @@ def as_html(evaluation: Evaluation, title: str, white_level: int | None) -> str:
         f'<div class="pictures">{pictures}</div>' if pictures else "<p>There are none.</p>",
         f'<h2>The classes, weakest first</h2><div class="scroll">{_class_table(scores, names)}</div>',
         "<h2>The confusion matrix</h2><p>A row is a label, and a column is the model's answer.</p>",
-        f'<div class="scroll">{_matrix(scores, names)}</div></html>',
+        f"{_matrix(scores, names)}</html>",
     ]
     return "\n".join(parts) + "\n"
 
@@ -80,12 +81,15 @@ def _picture(answer: Answer, names: list[str], white_level: int | None) -> str:
 
 
 def _class_table(scores: Scores, names: list[str]) -> str:
-    rows = ["<tr><th>Class<th>Images<th>Right<th>Recall (%)<th>Precision (%)"]
+    rows = ["<tr><th>Class<th>Images<th>Right<th>Recall (%)<th>Precision (%)<th>Most often taken for"]
+    confusions: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    for answer in scores.mistakes:
+        confusions[answer.target][names[answer.guess]] += 1
     for own in scores.classes:
         precision = f"{100 * own.right / own.guesses:.1f}" if own.guesses else "never chosen"
-        rows.append(
-            f"<tr><td>{escape(names[own.output])}<td>{own.images}<td>{own.right}<td>{own.recall:.1f}<td>{precision}"
-        )
+        taken_for = "".join(f"{name} ({count})" for name, count in confusions[own.output].most_common(1))
+        cells = names[own.output], str(own.images), str(own.right), f"{own.recall:.1f}", precision, taken_for
+        rows.append("<tr>" + "".join(f"<td>{escape(cell)}" for cell in cells))
     return f"<table>{''.join(rows)}</table>"
 
 
@@ -113,7 +117,7 @@ def _matrix(scores: Scores, names: list[str]) -> str:
         square = f'x="{x}" y="{y}" width="{cell}" height="{cell}" fill="{colour}" fill-opacity="{opacity:.2f}"'
         number = f'<text x="{x + cell // 2}" y="{y + cell // 2}" text-anchor="middle">{count}</text>'
         shapes.append(f"<g><title>{tip}</title><rect {square}/>{number if shows_counts else ''}</g>")
-    size = f'width="{margin + side}" height="{margin + side}"'
+    size = f'width="{margin + side}" viewBox="0 0 {margin + side} {margin + side}"'
     return f'<svg {size} font-size="{font}" dominant-baseline="central">{"".join(shapes)}</svg>'
 
 
