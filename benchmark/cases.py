@@ -30,12 +30,11 @@ FAMILIES: list[tuple[Workload, tuple[str, ...]]] = [  # timm's nearest model, an
     (Workload(TIMM_SWIN), SWINS),
     (Workload("swinv2_tiny_window8_256", 256), ("swinv2_relbias_tiny",)),
 ]
-DISTILLED = {"img_size": 224, "window_size": 16, "abs_pos": False, "rel_bias": "table", "coords": "index"}
 LARGE = [  # timm's, and ours
     (Workload(TIMM_DINOV2, 1554, 1), Workload(WINDOWED_DINOV2, 1554, 1)),
     (Workload(TIMM_DINOV2, 1036, 8), Workload(WINDOWED_DINOV2, 1036, 8, arguments={"window_size": 16})),
     (Workload(TIMM_DINOV2, 1036, 8), Workload(WINDOWED_DINOV2, 1036, 8, padded=True, arguments={"window_size": 16})),
-    (Workload(TIMM_DINOV2, 1036, 8), Workload(WINDOWED_DINOV2, 1036, 8, arguments=DISTILLED)),
+    (Workload(TIMM_DINOV2, 1036, 8), Workload("vit_relbias_dinov2_small", 1036, 8)),
     (Workload("beit_base_patch16_224", 512, 8), Workload("vit_relbias_base", 512, 8)),
     (Workload(TIMM_SAM, 1024, 1), Workload(SAM, 1024, 1)),
 ]

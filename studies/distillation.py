@@ -5,7 +5,7 @@ Intervals are 95% bootstrap ones over images. Each study reads checkouts of thes
   probes    marcusklasson/GroceryStoreDataset's dataset, palewithout/RSSCN7, and
             congduytran12/Trash-Classification-'s dataset-resized
   position  a folder of textures, such as RSSCN7's eForest
-  imagenet  EliSchwartz/imagenet-sample-images, which has one photo per class, in class order
+  imagenet  EliSchwartz/imagenet-sample-images, or some of its photos
   picture   none: its argument is the file to draw
 """
 
@@ -35,6 +35,7 @@ from sklearn.datasets import load_sample_image
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from timm.data import ImageNetInfo
 from torch import Tensor
 
 from timm_rope_vit import convert, read_image
@@ -68,7 +69,9 @@ def percent(hits: Tensor) -> float:
     return 100 * hits.float().mean().item()
 
 
-def study_imagenet(source: Backbone, student: Backbone, files: list[Path], labels: Tensor) -> None:
+def study_imagenet(source: Backbone, student: Backbone, photos: Path) -> None:
+    files, synsets = sorted(photos.glob("*.JPEG")), ImageNetInfo().label_names()
+    labels = torch.tensor([synsets.index(file.name.partition("_")[0]) for file in files])
     transform = eval_transform(student)
     images = torch.stack([transform(read_image(file, 3)) for file in files])
     compare("Top-1", percent, *(on_its_device(model, model)(images).argmax(1) == labels for model in (source, student)))
@@ -216,7 +219,7 @@ def run(study: str, source: Backbone, student: Backbone, paths: list[Path]) -> N
     elif study == "position":
         study_position(source, student, *paths)
     elif study == "imagenet":
-        study_imagenet(source, student, sorted(paths[0].glob("*.JPEG")), torch.arange(1000))
+        study_imagenet(source, student, *paths)
     else:
         draw_features(source, student, *paths)
 

@@ -228,6 +228,7 @@ def test_commands_give_what_they_give_on_a_cpu(name, cli, tmp_path, monkeypatch)
     for split in ("train", "validation"):
         photos(tmp_path / "data" / split, "plain")
     fit_run(tmp_path / "run.pth.tar", tmp_path / "data", name)
+    cli("prepare", "data", "prepared")
 
     def results(device, out):
         def printed(*arguments):
@@ -239,7 +240,9 @@ def test_commands_give_what_they_give_on_a_cpu(name, cli, tmp_path, monkeypatch)
         printed("embed", out, "data/train", "--out", f"{out}.npz")
         printed("embed", out, "data/train", "--dense", "--picture", "--out", f"{out}-dense.npz")
         printed("sweep", out, "--data", "data/validation", "--sizes", 16, 24, "--out", f"{out}-sweep")
+        printed("fit", "prepared", f"{out}-fit", "--model", out)
         scores = (tmp_path / f"{out}-sweep/sweep.csv").read_text().replace(out, "")
+        scores += printed("evaluate", f"{out}-fit", "prepared")
         arrays = np.load(f"{out}.npz")["embeddings"], np.load(f"{out}-dense.npz")["features_0"]
         return (scores, printed("predict", out, "data/validation/red/0.png")), arrays
 

@@ -1,6 +1,7 @@
 """The package as a user gets it: in a clean environment, outside the checkout."""
 
 import json
+import re
 import shutil
 import sys
 from importlib.metadata import PathDistribution
@@ -8,7 +9,9 @@ from zipfile import Path as ZipPath
 
 import pytest
 from environments import link, new_environment, required_by
-from support import ROOT, run
+from support import ROOT, photos, run, small
+
+from timm_rope_vit import export
 
 
 def assert_works(env):
@@ -25,7 +28,7 @@ def assert_works(env):
 
 
 @pytest.mark.ci
-def test_the_wheel_works_with_only_what_it_declares(tmp_path):
+def test_a_card_leads_from_the_sdist_to_a_label_with_only_what_is_declared(tmp_path, cli, monkeypatch):
     source = tmp_path / "source"  # building writes into the source tree
     for folder in ("timm_rope_vit", "configs"):
         shutil.copytree(ROOT / folder, source / folder)
@@ -38,8 +41,18 @@ def test_the_wheel_works_with_only_what_it_declares(tmp_path):
     (metadata,) = (entry for entry in ZipPath(wheel).iterdir() if entry.name.endswith(".dist-info"))
     site_packages = link(env, required_by(PathDistribution(metadata)))
     assert not (site_packages / "transformers").exists()
-    run(*install, "--no-index", wheel)
+
+    monkeypatch.chdir(tmp_path)
+    export(small("vit_relbias_tiny"), "base")
+    cli("prepare", photos(tmp_path / "photos", "plain"), "data")
+    cli("fit", "data", "model", "--model", "base")
+    command, *code = re.findall(r"```(?:sh|python)\n(.*?)```", (tmp_path / "model/README.md").read_text(), re.DOTALL)
+    shutil.unpack_archive(next(tmp_path.glob("*.tar.gz")), "unpacked")
+    next(tmp_path.glob("unpacked/*")).rename("timm-rope-vit")
+    run(*install, *command.removeprefix("pip install ").split())
     assert_works(env)
+    shutil.copy("photos/red/0.png", "photo.jpg")
+    assert run(env / "bin/python", "-c", "\n".join(code)) == "red\n"
 
 
 @pytest.mark.slow

@@ -103,9 +103,10 @@ def _open_backbone(source: str, channels: int) -> Backbone:
     if channels == own_channels:
         return model
     model = convert(model, in_chans=channels)
-    with torch.no_grad():  # a new band starts with no weight, and a frozen backbone would never see it
-        kernel = model.patch_embed.proj.weight
+    if channels > own_channels:  # a new band starts with no weight, and a frozen backbone would never see it
+        kernel = model.patch_embed.proj.weight.detach()
         kernel[:, own_channels:] = kernel[:, :own_channels].mean(dim=1, keepdim=True)
+        kernel *= own_channels / channels
     return model
 
 
