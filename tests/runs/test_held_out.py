@@ -47,6 +47,13 @@ def test_without_a_test_split_the_card_says_what_validation_chose(fitted, cli, f
     assert ("trained on all" in cli("evaluate", "out", "data")[1]) == (chose != "nothing")
 
 
+def test_images_that_the_start_was_fitted_on_give_no_score(fitted, cli):
+    file = min(Path("data/train/red").iterdir())
+    file.rename(Path("data/validation/red", file.name))
+    save(fitted, "model_best.pth.tar", 100.0)
+    assert "No score is stated: the model that the run began from had seen" in cli("export", "run", "out")[1]
+
+
 @torch.no_grad()
 def test_a_fine_tune_that_is_worse_than_its_start_is_called_so(fitted, cli, tmp_path):
     fitted.head.bias[0] += 1000

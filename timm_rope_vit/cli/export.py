@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-check", action="store_true", help="do not score the model again; the card then states no score"
     )
     add_format(parser)
-    add_device(parser, prefers_gpu=True)
+    add_device(parser)
     parser.add_argument("--push", metavar="USER/REPO", help="upload the folder to the Hugging Face Hub")
     push.add_options(parser)
 

@@ -3,7 +3,6 @@
 import dataclasses
 from pathlib import Path
 
-from ..data.labelled import image_id
 from ..data.labels import names_in_order, read_labels
 from ..exporting.export import saver
 from ..hub.card import Provenance
@@ -28,7 +27,7 @@ def export_run(
     task: str | None = None,
     license: str | None = None,
     check: bool = True,
-    device: str | None = None,
+    device: str = "cpu",
     overwrite: bool = False,
     format: str = "timm-rope-vit",
 ) -> tuple[Path, Provenance, Usage]:
@@ -46,7 +45,7 @@ def export_run(
         return read_labels(labels, outputs) if labels else names_in_order(run_data.classes())
 
     model, provenance = trained_model(checkpoint, names, task, license, run_data.white_level)
-    provenance = dataclasses.replace(provenance, seen_images=_seen_images(checkpoint, run_data))
+    provenance = dataclasses.replace(provenance, seen_images=_trained_on(checkpoint, run_data))
 
     def review(saved: TimmModel) -> Provenance:
         nonlocal provenance
@@ -56,17 +55,16 @@ def export_run(
             compare_with_start(saved, checkpoint, run_data)
         else:
             provenance = without_score(provenance, "the run's was not re-checked")
+        if checkpoint.was_chosen_by_score:
+            seen_images = provenance.seen_images | run_data.image_ids("validation")
+            provenance = dataclasses.replace(provenance, seen_images=seen_images)
         return provenance
 
     usage = write_folder(model, out, review, save, overwrite=overwrite)
     return checkpoint.file, provenance, usage
 
 
-def _seen_images(checkpoint: Checkpoint, data: RunData) -> frozenset[str]:
-    """Only a prepared folder names its images' hashes. Of another run, a part of the list would mislead."""
-    if not (samples := data.prepared("train")):
-        return frozenset()
-    if checkpoint.was_chosen_by_score:
-        samples += data.prepared("validation")
-    base = checkpoint.base_folder
-    return frozenset(image_id(sample.file) for sample in samples) | (read_seen_images(str(base)) if base else set())
+def _trained_on(checkpoint: Checkpoint, data: RunData) -> frozenset[str]:
+    """The images of this run and of its start. Without the first, the second alone would mislead."""
+    own, base = data.image_ids("train"), checkpoint.base_folder
+    return own | read_seen_images(str(base)) if own and base else own

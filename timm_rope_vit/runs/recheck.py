@@ -65,6 +65,8 @@ def rechecked(model: TimmModel, checkpoint: Checkpoint, data: RunData, provenanc
         is_held_out, stated = True, Score(metric, claim, data.name, f"{unchecked} {reason}.")
     if not is_held_out:
         return without_score(provenance, "the run was validated on images that it also trained on")
+    if provenance.seen_images & data.image_ids("validation"):
+        return without_score(provenance, "the model that the run began from had seen some of its validation images")
     return dataclasses.replace(provenance, score=stated)
 
 

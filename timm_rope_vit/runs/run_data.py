@@ -12,7 +12,7 @@ from timm.data.readers.class_map import load_class_map
 from tqdm import tqdm
 
 from ..data.finding import find_images, is_hidden
-from ..data.labelled import Sample, prepared_split
+from ..data.labelled import Sample, image_id, prepared_split
 from ..data.prepared import read_record
 from .checkpoints import Checkpoint
 
@@ -92,6 +92,10 @@ class RunData:
         args = self._args
         is_as_prepared = not args.dataset and (args.train_split, args.val_split) == ("train", "validation")
         return prepared_split(self._root, split) if is_as_prepared and self._root and read_record(self._root) else []
+
+    def image_ids(self, split: str) -> frozenset[str]:
+        """Only of a prepared folder, whose files' names hold them. Any other would have to be decoded."""
+        return frozenset(image_id(sample.file) for sample in self.prepared(split))
 
     def count_validation_images(self) -> int | None:
         try:
