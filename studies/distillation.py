@@ -199,7 +199,7 @@ def draw_features(source_model: Backbone, student_model: Backbone, file: Path) -
     """A wide photo's features three ways, in the same three principal components."""
     source, student = features_of(source_model), features_of(student_model)
     photo = Image.fromarray(load_sample_image("china.jpg")).resize((1792, 672), box=(0, 110, 640, 350))
-    ways = {"DINOv2 in tiles": in_tiles(source, 16), "DINOv2, stretched": source, "Ours, in one pass": student}
+    ways = {"DINOv2 in tiles": in_tiles(source, 16), "DINOv2, stretched": source, "Distilled": student}
     maps = torch.cat([features(as_input(photo)[None])[0] for features in ways.values()])
     figure = new_figure(11, 4.8)
     pictures = [photo, *np.split(np.asarray(principal_picture(maps)), len(ways))]

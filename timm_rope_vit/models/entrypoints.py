@@ -70,10 +70,7 @@ ENTRYPOINTS |= {
     for source, arguments in _PYRAMIDS.items()
     for size in ("small", "base", "large")
 }
-ENTRYPOINTS |= {
-    f"vit_relbias_dinov2_{size}": (VisionTransformer, _VIT_SIZES[size] | _FREE_DINOV2 | {"pyramid": True})
-    for size in ("small", "base")
-}
+ENTRYPOINTS["vit_relbias_dinov2_small"] = (VisionTransformer, _VIT_SIZES["small"] | _FREE_DINOV2 | {"pyramid": True})
 
 # `register_model` looks this name up in the entrypoint's module.
 default_cfgs = generate_default_cfgs(

@@ -8,7 +8,6 @@ from pathlib import Path
 DINOV2_TAG, AUGREG_TAG = "lvd142m_distilled", "augreg_distilled"
 SOURCES = {
     f"vit_relbias_dinov2_small.{DINOV2_TAG}": "facebook/dinov2-small",
-    f"vit_relbias_dinov2_base.{DINOV2_TAG}": "facebook/dinov2-base",
     f"vit_rope_axial_small.{AUGREG_TAG}": "timm/vit_small_patch16_224.augreg_in21k_ft_in1k",
 }
 PHOTOS = (
