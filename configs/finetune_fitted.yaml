@@ -3,7 +3,7 @@
 # Without a GPU, add --device cpu. The head is already good, so the run is short and gentle.
 device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin
 
-model: vit_relbias_dinov2_small
+model: vit_relbias_dinov2_small.lvd142m_distilled
 pretrained: true
 
 opt: adamw

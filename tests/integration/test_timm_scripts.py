@@ -164,7 +164,8 @@ def test_the_manuals_naflex_commands_learn_what_a_centre_crop_would_miss(manuals
     # A small base stands in for the download, and needs a rate at which it learns.
     additions = ["--device cpu --model local-dir:base --lr 1e-2", "", "", "", "--device cpu"]
     _, exported, resized, native, validated = manuals_commands("NaFlex", additions)
-    assert "top1 of 100.00 on the validation images. Re-checked by class name on all 8: 100.00" in exported
+    assert "top1 of 100.00 on 8 validation images" in exported
+    assert "Re-checked by class name on all 8: 100.00" in exported
     for predicted in (resized, native):
         assert [line.split()[-1] for line in predicted.splitlines()[1::3]] == ["cat"] * 20
     assert json.loads(validated.split("--result")[1])["top1"] == 100
