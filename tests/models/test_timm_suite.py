@@ -44,7 +44,7 @@ def suite(pytestconfig):
 
 
 def test_all_names_are_covered():
-    assert len(NAMES) == len(timm.list_models(module="entrypoints", name_matches_cfg=True)) == 43
+    assert len(NAMES) == len(timm.list_models(module="entrypoints", name_matches_cfg=True)) == 44
 
 
 @pytest.mark.parametrize("check", CHECKS)
