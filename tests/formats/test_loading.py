@@ -63,7 +63,7 @@ def test_published_layouts_adapt_classes_channels_size_and_pooling(name):
 
 def test_every_published_checkpoint_points_at_its_source():
     cfgs = {name: timm.get_pretrained_cfg(name) for name in timm.list_models(module="entrypoints", pretrained=True)}
-    assert len(cfgs) == 2 * 12 + 6 + 11 + 4 + 10 + 3 + 12 + 3 + 6 + 1
+    assert len(cfgs) == 2 * 12 + 6 + 11 + 4 + 10 + 3 + 12 + 3 + 6 + 1 + 2
     sources = {cfg.hf_hub_id for cfg in cfgs.values()}
     assert len(sources) == len(cfgs) - 6  # the RoPE pyramids share those of vit_rope_mixed
     assert sources >= {f"timm/{name}" for name in timm.list_models(module="swin_transformer_v2", pretrained=True)}
