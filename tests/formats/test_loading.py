@@ -65,7 +65,7 @@ def test_every_published_checkpoint_points_at_its_source():
     cfgs = {name: timm.get_pretrained_cfg(name) for name in timm.list_models(module="entrypoints", pretrained=True)}
     assert len(cfgs) == 2 * 12 + 6 + 11 + 4 + 10 + 3 + 12 + 3 + 6 + 1 + 2
     sources = {cfg.hf_hub_id for cfg in cfgs.values()}
-    assert len(sources) == len(cfgs) - 6  # the RoPE pyramids share those of vit_rope_mixed
+    assert len(sources) == len(cfgs) - 6 - 2  # the RoPE pyramids and our own weights share those of other names
     assert sources >= {f"timm/{name}" for name in timm.list_models(module="swin_transformer_v2", pretrained=True)}
     expected = {
         "vit_relbias_sam_huge.sa1b": ("facebook/sam-vit-huge", 1.0, "apache-2.0"),
