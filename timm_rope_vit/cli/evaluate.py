@@ -50,7 +50,9 @@ def run(args: argparse.Namespace) -> int:
     evaluation = evaluate(model, samples, read_seen_images(args.model), args.batch_size)
     images = f"{split} images" if split else "images"
     _print(evaluation, f"{images} of {args.data}")
-    texts = {".json": json.dumps({"split": split} | page.as_json(evaluation), indent=2)}
+    texts = {}
+    if args.json:
+        texts[".json"] = json.dumps({"split": split} | page.as_json(evaluation), indent=2)
     if args.html:
         title = f"{Path(args.model).resolve().name} on the {images} of {args.data.resolve().name}"
         texts[".html"] = page.as_html(evaluation, title, recorded_white_level(model.pretrained_cfg))

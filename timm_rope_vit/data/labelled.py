@@ -10,6 +10,8 @@ from .prepared import SPLITS, id_in_name, id_of, read_record
 from .source.labelling import Labelled, read_source
 from .source.reading import Reading
 
+_HELD_OUT = ("test", "validation")  # a score comes from the first that has images
+
 
 class Sample(NamedTuple):
     file: str
@@ -33,7 +35,7 @@ def prepared_split(folder: Path, split: str) -> list[Sample]:
 
 def held_out_split(folder: Path) -> tuple[str, list[Sample]]:
     """The test split of a prepared folder if it has one, and otherwise its validation split."""
-    for split in reversed(SPLITS[1:]):
+    for split in _HELD_OUT:
         if samples := prepared_split(folder, split):
             return split, samples
     raise ValueError(f"{folder} has neither test nor validation images. Run `timm-rope-vit prepare` again.")
@@ -49,7 +51,7 @@ def samples_to_score(folder: Path, reading: Reading) -> tuple[str | None, list[S
         return None, prepared_split(folder.resolve().parent, folder.resolve().name)
     images = [image for image in read_source(folder, reading, lambda *_: None).images if image.label]
     marked = {image.split for image in images}
-    split = next((split for split in reversed(SPLITS[1:]) if split in marked), None)
+    split = next((split for split in _HELD_OUT if split in marked), None)
     chosen = [image for image in images if split in (None, image.split)]
     return split, [Sample(str(image.file), str(image.label), min(image.groups, default=None)) for image in chosen]
 

@@ -25,11 +25,8 @@ from .targets import Targets, position_map
 from .training import Recipe, train
 
 _HELD_OUT_CROPS = 32
-_MAP_SHARE, _MIN_MAP_CROPS, _MAX_MAP_CROPS = (
-    0.25,
-    128,
-    4096,
-)  # of the training crops, which the map of position averages
+_MAP_SHARE = 0.25  # of the training crops, which the map of position averages
+_MIN_MAP_CROPS, _MAX_MAP_CROPS = 128, 4096
 _SMALL_BATCH = 4
 _CLOSE_COSINE, _POOR_COSINE = 0.9, 0.8
 
