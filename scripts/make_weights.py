@@ -1,4 +1,4 @@
-"""Distil one of our own weights from its source, and write its update. Each takes about an hour of one core.
+"""Distil one of our own weights from its source, and write its update. Each takes up to 1.5 hours of one core.
 
 PHOTOS is a folder of 2,455 photos, shrunk to at most 500 px, from these GitHub repositories:
   ajschumacher/imagen            imagen, less n04154565_17948, which is among the photos that we score on
@@ -23,7 +23,7 @@ CANVASES = (Canvas(), Canvas(3, 3), Canvas(), Canvas(side_by_side=4))
 TABLE_RATES = {".rel_bias.": 3e-2, ".parametrizations.": 6e-4, "": 5e-4}
 ROPE_RATES = {".basis": 3e-4, ".parametrizations.": 1e-3, ".qkv.bias": 1e-2, "": 1.5e-3}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "vit_relbias_dinov2_small.lvd142m_distilled": {"steps": 900, "recipe": Recipe(CANVASES, 24, TABLE_RATES)},
+    "vit_relbias_dinov2_small.lvd142m_distilled": {"steps": 1140, "recipe": Recipe(CANVASES, 24, TABLE_RATES, 240)},
     "vit_rope_axial_small.augreg_distilled": {
         "steps": 1200,
         "recipe": Recipe(rank=16, rates=ROPE_RATES),

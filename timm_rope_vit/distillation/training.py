@@ -13,6 +13,7 @@ from ..models.backbone import Backbone
 from ..ops.backend import cpu_has_bf16
 from .agreement import loss_of
 from .batches import Batch, Canvas, cut_batches, plain_batches
+from .forgetting import PositionPenalty, texture_like
 from .low_rank import limit_rank
 from .outputs import outputs_of
 from .progress import announce, with_progress
@@ -26,6 +27,7 @@ Rates = dict[str, float]  # a parameter has the rate of the first of these parts
 
 _FIT_PAIRS = 32 * 257**2  # of tokens, in the crops that the tables are fitted on
 _WARM_UP_SHARE = 0.05
+_FORGETTING_RATE_SHARE, _FORGETTING_WEIGHT = 0.5, 0.05
 _RATES: dict[Fit | None, Rates] = {
     fit_tables: {".rel_bias.": 3e-2, "": 3e-5},
     fit_rope: {".rope.": 3e-3, ".qkv.bias": 1e-2, "norm": 1.5e-3, ".bias": 1.5e-3, ".qkv.": 2e-4, "": 4e-5},
@@ -40,6 +42,7 @@ class Recipe(NamedTuple):
     canvases: tuple[Canvas, ...] = (Canvas(),)  # the steps take them in turn
     rank: int | None = None  # the matrices train through updates of this rank, which stay on the result
     rates: Rates | None = None
+    forgetting_steps: int = 0  # the last steps, which also penalise knowing position, in a second and gentler cycle
 
 
 @torch.enable_grad()
@@ -63,7 +66,8 @@ def train(
     groups = _parameter_groups(student, recipe.rates or rates)
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=device.type in ("cpu", "cuda"))
     saved.restore(student, optimizer)
-    scheduler = LambdaLR(optimizer, lambda step: _share_of_peak_rate(done + step, steps))
+    first_steps, penalty = steps - recipe.forgetting_steps, PositionPenalty()
+    scheduler = LambdaLR(optimizer, lambda step: _share_of_peak_rate(done + step, first_steps, steps))
     # The inner blocks show the way to a student that starts far off, or whose head reads few of the last tokens.
     is_guided = is_vit and (fit is not fit_tables or student.num_classes > 0)
     blocks = list(range(2, len(student.describe_blocks()) - 1, 3)) if is_guided else []
@@ -74,6 +78,9 @@ def train(
             theirs = targets(images, blocks)
             ours = outputs_of(student, images, blocks)
         loss_of(student, ours, theirs).backward()
+        if step >= first_steps and images.shape[2:] == teacher.patch_embed.img_size:
+            (patches,) = outputs_of(student, texture_like(images[0], step)[None], []).patches
+            (_FORGETTING_WEIGHT * penalty(patches)).backward()
         nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -89,7 +96,13 @@ def _batch_of_step(step: int, batch_size: int, canvases: tuple[Canvas, ...]) -> 
     return Batch(range(step * batch_size, step * batch_size + crops), canvas)
 
 
-def _share_of_peak_rate(step: int, steps: int) -> float:
+def _share_of_peak_rate(step: int, first_steps: int, steps: int) -> float:
+    if first_steps <= step < steps:
+        return _FORGETTING_RATE_SHARE * _cycle(step - first_steps, steps - first_steps)
+    return _cycle(step, first_steps) if step < steps else 0.0
+
+
+def _cycle(step: int, steps: int) -> float:
     """A linear warm-up, until it meets a linear decay to zero."""
     return min((step + 1) / (_WARM_UP_SHARE * steps), 1 - step / steps)
 
