@@ -49,7 +49,7 @@ def positive(text: str) -> int:
 
 
 def fraction(text: str) -> float:
-    if not 0 < float(text) < 1:
+    if not 0 <= float(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a number between 0 and 1, such as 0.2, not {text!r}")
     return float(text)
 

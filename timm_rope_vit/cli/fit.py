@@ -1,4 +1,4 @@
-"""Make a classifier from a prepared folder, by fitting a linear head on a frozen backbone. It needs no GPU."""
+"""Make a classifier or a segmenter from a prepared folder, by fitting a head on a frozen backbone. It needs no GPU."""
 
 import argparse
 from pathlib import Path
@@ -18,13 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from timm_rope_vit.fitting.classifier import fit_classifier
+    from timm_rope_vit.fitting.fit import fit
 
     check_is_not_the_source(args.out, args.model)
     options = {name: getattr(args, name) for name in ("device", "batch_size", "overwrite")}
-    fitted = fit_classifier(args.data, args.out, args.model, **options)
+    fitted = fit(args.data, args.out, args.model, **options)
     print(f"Wrote {args.out}. {fitted.provenance.summary}")
-    print(fitted.provenance.score or "No score is stated, since the model has seen all of the held-out images.")
+    print(fitted.provenance.score or "There is no score, since no image that the model has not seen was held out.")
     if fitted.suspects:
         print("Check these training labels. A head that was fitted on the other images gave each this probability:")
     for sample, probability, guess in fitted.suspects[:_SUSPECTS]:

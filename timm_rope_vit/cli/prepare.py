@@ -1,6 +1,7 @@
-"""Turn photos in class folders, or with a table of labels, into a data set, and print the next commands."""
+"""Turn photos with class folders, a table of labels or masks into a data set, and print the next commands."""
 
 import argparse
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,10 @@ from . import reading
 from .arguments import DEFAULT_MODEL, MODEL_HELP, fraction
 
 if TYPE_CHECKING:
+    from timm_rope_vit.data.masks.painting import Painting
     from timm_rope_vit.data.prepare import Prepared
+
+_SPLITS = ("train", "validation", "test")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--validation",
         type=fraction,
-        default=0.2,
-        help="the share to hold out of each class that has no validation images (default: %(default)s)",
+        help="the share to hold out of each class that has no validation images (default: 0.2; with masks, 0 if there "
+        "are fewer than five or a test split)",
     )
     parser.add_argument("--seed", type=int, default=0, help="decides the split (default: %(default)s)")
     parser.add_argument(
@@ -37,9 +41,14 @@ def run(args: argparse.Namespace) -> int:
         check_start(args.model)
     options = {name: getattr(args, name) for name in ("validation", "seed", "overwrite")}
     result = prepare(args.source, args.out, reading.from_arguments(args, args.source), **options)
-    print(f"Wrote {args.out}: {len(result.classes):,} classes; {result.converted:,} images were converted to PNG.")
-    print(*result.conclusions, sep="\n")
-    _print_classes(result)
+    classes = result.painting.legend.names if result.painting else result.classes
+    print(f"Wrote {args.out}: {len(classes):,} classes; {result.converted:,} images were converted to PNG.")
+    for conclusion in result.conclusions:
+        print(conclusion)
+    if result.painting:
+        _print_paints(result.painting, result.images)
+    else:
+        _print_classes(result)
     if result.skipped:
         print(f"Skipped, as {args.out / SKIPPED} lists:")
         print(*(f"  {count:7,}  {reason}" for reason, count in result.skipped.most_common()), sep="\n")
@@ -48,8 +57,18 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _print_paints(painting: "Painting", images: Counter[str]) -> None:
+    names, paints, _ = painting.legend
+    print("Images:", ", ".join(f"{images[split]:,} {split}" for split in _SPLITS if images[split]) + ".")
+    print(f"{'pixels':>8}  {'paint':>7}  class")
+    for share, paint, name in zip(painting.shares, paints, names, strict=True):
+        print(f"{share:8.2%}  {paint!s:>7}  {name}")
+    if unpainted := round(1 - sum(painting.shares), 4):
+        print(f"{unpainted:8.2%}  {'':7}  (unpainted)")
+
+
 def _print_classes(result: "Prepared") -> None:
-    splits = [split for split in ("train", "validation", "test") if result.images[split]]
+    splits = [split for split in _SPLITS if result.images[split]]
     print(*(f"{split:>10}" for split in splits), " class")
     for name, counts in (*result.classes.items(), ("(all)", result.images)):
         print(*(f"{counts[split]:10,}" for split in splits), f" {name}")

@@ -9,12 +9,27 @@ from .arguments import positive
 if TYPE_CHECKING:
     from timm_rope_vit.data.source.reading import Reading
 
+_CLASS_FLAGS = ("class_level", "file_column", "label_column", "split_column", "ignore_column", "group_column")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    several: dict[str, Any] = {"action": "append", "default": []}
+    masks = parser.add_argument_group("for a segmenter", "Transparent pixels are unpainted, so scribbles are enough.")
+    masks.add_argument(
+        "--masks",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATH",
+        help="a folder of masks, or their files, named like the photos; --labels then names their colours or values",
+    )
+    masks.add_argument(
+        "--ignore", metavar="PAINT", **several, help="a value or colour that is unpainted, as 255 or 0,0,0; repeatable"
+    )
     flags = parser.add_argument_group(
         "where the source does not speak for itself", "A COLUMN is a heading or a number. Level 1 lies in the source."
     )
-    several: dict[str, Any] = {"action": "append", "default": []}
     classes = flags.add_mutually_exclusive_group()
     classes.add_argument(
         "--labels", type=Path, metavar="FILE", **several, help="a CSV, Excel or JSONL table of classes; repeatable"
@@ -44,7 +59,12 @@ def from_arguments(args: argparse.Namespace, source: Path) -> "Reading":
         """A folder or a table may be given by its path."""
         return Path(text).name if Path(text).exists() or (source / text).exists() else text
 
+    for flag in _CLASS_FLAGS if args.masks else ():
+        if getattr(args, flag):
+            raise ValueError(f"With --masks, the classes come from the masks. Leave out --{flag.replace('_', '-')}.")
     return Reading(
+        masks=tuple(args.masks),
+        ignored_paints=tuple(args.ignore),
         tables=tuple(args.labels),
         class_level=args.class_level,
         group_level=args.group_level,

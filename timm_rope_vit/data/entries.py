@@ -77,6 +77,11 @@ def _is_flat(image: Image.Image) -> bool:
     return bool(even_share > 0.7 and commonest_share > 0.9)
 
 
+def unlabelled(entry: Entry) -> Entry:
+    """One that `divide` will leave out."""
+    return entry._replace(label=None, split=None, groups=())
+
+
 def name_of(entry: Entry) -> str:
     """The stem of its file, as far as the data set keeps it."""
     return Path(entry.file).stem.encode(errors="replace").decode()[:50]

@@ -1,5 +1,6 @@
 """Read an image file as a viewer would show it."""
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +18,7 @@ MAX_PIXELS = 120_000_000  # about 0.5 GB once decoded
 MAX_ASPECT = 1000  # preprocessing enlarges the shorter side, and the longer one with it
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
 _NOT_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")  # Pillow recognises these, but needs help to decode them
-_TO_UPRIGHT = {  # by EXIF orientation
+TO_UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -64,6 +65,16 @@ def white_level_of(files: Iterable[ImageFile]) -> int | None:
     return max(levels, default=None)
 
 
+def pixel_count(file: ImageFile) -> int:
+    with opened(file) as stored:
+        return math.prod(stored_size(stored))
+
+
+def stored_size(stored: Stored) -> tuple[int, ...]:
+    """(width, height), before any turning."""
+    return stored.values.shape[1::-1] if isinstance(stored, Samples) else stored.size
+
+
 @contextmanager
 def opened(file: ImageFile) -> Iterator[Stored]:
     """The image as it is stored, if within the limits. A failure to decode it in the block is reported too."""
@@ -94,8 +105,8 @@ def as_shown(stored: Stored, channels: int, white_level: int | None = None) -> I
         orientation, profile = stored.getexif().get(ExifTags.Base.Orientation, 1), stored.info.get("icc_profile")
     if isinstance(profile, bytes):
         image = to_srgb(image, profile)
-    if orientation in _TO_UPRIGHT:
-        image = image.transpose(_TO_UPRIGHT[orientation])
+    if orientation in TO_UPRIGHT:
+        image = image.transpose(TO_UPRIGHT[orientation])
     if image.has_transparency_data and channels != 4:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     shown = image.convert(MODES[channels])

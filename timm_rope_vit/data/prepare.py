@@ -14,15 +14,20 @@ from timm.utils import natural_key
 
 from ..system.staging import check_replaceable, staged
 from .copies import THUMBNAIL_SHAPE, find_copies
-from .entries import Entry, read_entry
+from .entries import Entry, read_entry, unlabelled
 from .finding import Skip
 from .images import UnreadableImageError, read_image
-from .masks import without_masks
+from .masks.among_classes import without_masks
+from .masks.painting import Painting, read_painting, with_every_class_in_training
+from .masks.pairing import MASKS, find_pairs
 from .prepared import CLASS_MAP, SKIPPED, earlier_splits, file_name, is_own, read_record, write_record
 from .source.labelling import Source, read_source
 from .source.reading import Reading
 from .splitting import divide
 from .threads import in_threads
+
+DEFAULT_SHARE = 0.2
+_FEWEST_MASKS_TO_SPLIT = 5
 
 
 @dataclass
@@ -33,6 +38,7 @@ class Prepared:
     converted: int = 0
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
     conclusions: list[str] = field(default_factory=list)
+    painting: Painting | None = None  # with masks, whose photos all count as one class
 
     @property
     def images(self) -> Counter[str]:
@@ -40,10 +46,24 @@ class Prepared:
 
 
 def prepare(
-    source: Path, out: Path, reading: Reading, *, validation: float = 0.2, seed: int = 0, overwrite: bool = False
+    source: Path,
+    out: Path,
+    reading: Reading,
+    *,
+    validation: float | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
 ) -> Prepared:
-    """Write OUT/SPLIT/CLASS/IMAGE, the class map and the list of what was skipped. `source` is only read."""
-    _check_places(source, out, overwrite)
+    """Write OUT/SPLIT/CLASS/IMAGE, the class map and the list of what was skipped. `source` is only read.
+
+    With masks, each split has the two folders `images` and `masks` in place of the classes.
+    """
+    if validation == 0 and not reading.masks:
+        raise ValueError("train.py needs validation images. Give --validation a share above 0, such as 0.2.")
+    if reading.ignored_paints and not reading.masks:
+        raise ValueError("--ignore names a colour or value in masks. Add --masks, or for a table use --ignore-column.")
+    sources = [source, *reading.masks]
+    _check_places(sources, out, overwrite)
     result = Prepared()
     with staged(out) as draft:
         draft.mkdir()
@@ -53,35 +73,56 @@ def prepare(
                 result.skipped[reason.partition(" (")[0].rstrip(".")] += 1
                 print(f"{path}: {reason}", file=log)
 
-            labelled = read_source(source, reading, skip)
+            pairs = find_pairs(source, reading, skip) if reading.masks else []
+            labelled = Source([pair.photo for pair in pairs], [], True) if pairs else read_source(source, reading, skip)
             _check_no_link_leads_into(out, labelled)
             result.conclusions = labelled.conclusions
             entries, copies = _read(labelled, draft, skip)
+            if pairs:
+                result.painting = painting = read_painting(pairs, entries, reading, skip)
+                entries = [entry if entry.file in painting.pixels else unlabelled(entry) for entry in entries]
+                result.conclusions += painting.conclusions
+            else:
+                entries = without_masks(entries, labelled.classes_are_certain, skip)
+            share = _default_share(entries, has_masks=bool(pairs)) if validation is None else validation
             groups = [*reading.group_columns, reading.group_level]
-            division = {"validation": validation, "seed": seed, "groups": [name for name in groups if name]}
+            division = {"validation": share, "seed": seed, "groups": [name for name in groups if name]}
             is_repeated = read_record(out).get("division", division) == division
             if not is_repeated:
                 result.conclusions.append("Split: drawn anew, since the seed, the share or the groups have changed.")
             earlier = earlier_splits(out) if is_repeated else lambda entry: None
-            units = divide(entries, copies, validation, seed, earlier, skip)
+            units = divide(entries, copies, share, seed, earlier, skip)
 
+        if result.painting:
+            units = with_every_class_in_training(units, result.painting)
         placed = [(split, entry) for split, unit in units for entry in unit]
         _describe(placed, result)
-        _check_classes(result, source)
-        _check_spellings(result, ignores_case=(draft / SKIPPED.upper()).exists())
+        if not result.painting:
+            _check_classes(result, source)
+            _check_spellings(result, ignores_case=(draft / SKIPPED.upper()).exists())
         for _, job in in_threads(partial(_place, draft, result), placed, "Writing"):
             job.result()
-        (draft / CLASS_MAP).write_text("".join(f"{name}\n" for name in result.classes), encoding="utf-8")
-        write_record(draft, division, result.channels, result.white_level, [unit for _, unit in units])
-        _check_places(source, out, overwrite)  # a long run leaves time for files to arrive
+        names, paints, _ = result.painting.legend if result.painting else (list(result.classes), [], [])
+        (draft / CLASS_MAP).write_text("".join(f"{name}\n" for name in names), encoding="utf-8")
+        facts = {"division": division, "channels": result.channels, "white_level": result.white_level, "paints": paints}
+        write_record(draft, [unit for _, unit in units], **facts)
+        _check_places(sources, out, overwrite)  # a long run leaves time for files to arrive
     return result
 
 
-def _check_places(source: Path, out: Path, overwrite: bool) -> None:
-    if not source.is_dir():
-        raise FileNotFoundError(f"There is no folder {source}. Give one that holds a subfolder of images per class.")
-    if out.resolve().is_relative_to(source.resolve()) or source.resolve().is_relative_to(out.resolve()):
-        raise ValueError(f"One of {source} and {out} lies within the other. Choose a folder beside the source.")
+def _default_share(entries: Sequence[Entry], has_masks: bool) -> float:
+    """A painted image is dear, and a segmenter chooses nothing on validation images. They only give it a score."""
+    splits = [entry.split for entry in entries if entry.label]
+    return 0.0 if has_masks and ("test" in splits or len(splits) < _FEWEST_MASKS_TO_SPLIT) else DEFAULT_SHARE
+
+
+def _check_places(sources: Sequence[Path], out: Path, overwrite: bool) -> None:
+    """The photos' folder comes first, and then any places of masks."""
+    if not sources[0].is_dir():
+        raise FileNotFoundError(f"There is no folder {sources[0]}. Give the one that holds the images.")
+    for source in sources:
+        if out.resolve().is_relative_to(source.resolve()) or source.resolve().is_relative_to(out.resolve()):
+            raise ValueError(f"One of {source} and {out} lies within the other. Choose a folder beside the source.")
     check_replaceable(out, "a data set", partial(is_own, out), overwrite)
 
 
@@ -110,7 +151,7 @@ def _read(source: Source, scratch: Path, skip: Skip) -> tuple[list[Entry], np.nd
         thumbnails.flush()
         mapped = np.memmap(thumbnails, np.uint8, "r", shape=(len(entries), *THUMBNAIL_SHAPE))
         copies = find_copies([entry.fingerprint for entry in entries], mapped)
-    return without_masks(entries, source.classes_are_certain, skip), copies
+    return entries, copies
 
 
 def _describe(placed: Sequence[tuple[str, Entry]], result: Prepared) -> None:
@@ -165,6 +206,9 @@ def _place(root: Path, result: Prepared, placed: tuple[str, Entry]) -> None:
     folder = root / split / str(entry.label)
     folder.mkdir(parents=True, exist_ok=True)
     file, target = Path(entry.file), folder / file_name(entry, entry.suffix or ".png")
+    if result.painting:
+        (root / split / MASKS).mkdir(exist_ok=True)
+        result.painting.write_clean_mask(entry.file, root / split / MASKS / file_name(entry, ".png"))
     if entry.suffix is None:
         channels = 4 if result.channels == 4 else entry.channels
         read_image(file, channels, result.white_level).save(target, compress_level=1)

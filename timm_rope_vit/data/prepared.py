@@ -8,14 +8,13 @@ from typing import Any
 
 from .entries import Entry, name_of
 from .labels import class_name
+from .masks.paints import Paint
 from .splitting import Earlier, Unit
 
 CLASS_MAP, SKIPPED, RECORD = "classes.txt", "skipped.txt", "prepared.json"
 SPLITS = ("train", "validation", "test")
-_ID_IN_NAME = re.compile(r".*-([0-9a-f]{12})\.(?:jpg|png)")
-_IMAGE = re.compile(
-    r"(?P<split>train|validation|test)/(?P<label>[^/]+)/(?P<name>[^/]*)-(?P<id>[0-9a-f]{12})\.(jpg|png)"
-)
+_FILE_NAME = re.compile(r"(?P<name>[^/]*)-(?P<id>[0-9a-f]{12})\.(jpg|png)")
+_IMAGE = re.compile(rf"(?P<split>train|validation|test)/(?P<label>[^/]+)/{_FILE_NAME.pattern}")
 
 
 def file_name(entry: Entry, suffix: str) -> str:
@@ -28,18 +27,20 @@ def is_own(folder: Path, name: str) -> bool:
     return (name in (CLASS_MAP, SKIPPED, RECORD) or bool(_IMAGE.fullmatch(name))) and (folder / SKIPPED).is_file()
 
 
-def write_record(
-    folder: Path, division: dict[str, Any], channels: int, white_level: int | None, units: list[Unit]
-) -> None:
+def write_record(folder: Path, units: list[Unit], **facts: Any) -> None:
     related = [[id_of(entry) for entry in unit] for unit in units if len(unit) > 1]
-    record = {"division": division, "channels": channels, "white_level": white_level, "related": related}
-    (folder / RECORD).write_text(json.dumps(record, indent=2))
+    (folder / RECORD).write_text(json.dumps(facts | {"related": related}, indent=2))
 
 
 def read_classes(folder: Path) -> list[str]:
     """In the order of a model's outputs."""
     lines = (folder / CLASS_MAP).read_text(encoding="utf-8-sig").splitlines()
     return [class_name(line) for line in lines if line.strip()]
+
+
+def read_paints(folder: Path) -> list[Paint]:
+    """What stands for each class in the masks. A folder of classes has none."""
+    return [Paint(*paint) for paint in read_record(folder).get("paints", [])]
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -75,6 +76,6 @@ def id_of(entry: Entry) -> str:
 
 def id_in_name(file: Path) -> str | None:
     """The id of an image in a prepared folder. Others' files may end alike, as those named by a UUID do."""
-    match = _ID_IN_NAME.fullmatch(file.name)
+    match = _FILE_NAME.fullmatch(file.name)
     is_prepared = len(file.parents) > 2 and (file.parents[2] / SKIPPED).is_file()
-    return match[1] if match and is_prepared else None
+    return match["id"] if match and is_prepared else None

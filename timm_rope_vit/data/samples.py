@@ -25,7 +25,8 @@ class Samples:
     orientation: int = 1
     profile: bytes | None = None
 
-    def __post_init__(self) -> None:
+    def _check_scale(self) -> None:
+        """A picture needs one, though a mask does not."""
         darkest, brightest = self.values.min(), self.values.max()
         if not darkest >= 0 or (self.values.dtype.kind == "f" and brightest > 1):
             raise ValueError(f"values from {darkest:g} to {brightest:g} have no fixed scale; save it with 8 or 16 bits")
@@ -36,6 +37,7 @@ class Samples:
 
     def white_level(self) -> int | None:
         """The top of the depth that holds all but a few hot pixels. None where the type alone fixes the scale."""
+        self._check_scale()
         if self.values.dtype.kind == "f" or self.values.itemsize == 1:
             return None
         rank = self.values.size - 1 - int(self.values.size * _HOT_PIXEL_SHARE)
@@ -43,6 +45,7 @@ class Samples:
 
     def to_image(self, white_level: int | None, keep_fourth_band: bool) -> Image.Image:
         """The image in 8 bits. A fourth band lies in the place of alpha."""
+        self._check_scale()
         values = self.values if keep_fourth_band else self.values[..., :3]
         levels = _to_8_bits(values, white_level or self.white_level())
         if self.is_min_white:

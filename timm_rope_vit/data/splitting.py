@@ -30,7 +30,7 @@ def divide(
         skip(Path(entry.file), reason)
 
     units = [_kept_apart(unit, leave_out) for unit in _units(entries, copies)]
-    units = _of_trainable_classes(units, leave_out)
+    units = _of_trainable_classes(units, 2 if validation else 1, leave_out)
     given = {entry.label for unit in units for entry in unit if entry.split == "validation"}
     sides: dict[str, list[Unit]] = {"train": [], "validation": [], "test": [], "free": []}
     for unit in units:
@@ -42,7 +42,7 @@ def divide(
         return min(hashlib.sha256(str(seed).encode() + entry.digest).digest() for entry in unit)
 
     free = sorted(sides.pop("free"), key=lot)
-    held_out = _hold_out(free, _sizes(sides["train"]), _sizes(sides["validation"]), validation)
+    held_out = _hold_out(free, _sizes(sides["train"]), _sizes(sides["validation"]), validation) if validation else ()
     for number, unit in enumerate(free):
         sides["validation" if number in held_out else "train"].append(unit)
     return [(split, unit) for split, units in sides.items() for unit in units]
@@ -98,7 +98,7 @@ def _kept_apart(unit: Unit, leave_out: Callable[[Entry, str], None]) -> Unit:
     return list(kept.values())
 
 
-def _of_trainable_classes(units: list[Unit], leave_out: Callable[[Entry, str], None]) -> list[Unit]:
+def _of_trainable_classes(units: list[Unit], fewest: int, leave_out: Callable[[Entry, str], None]) -> list[Unit]:
     counts = Counter((entry.label, entry.split or "train") for unit in units for entry in unit)
     kept = []
     for unit in units:
@@ -106,7 +106,7 @@ def _of_trainable_classes(units: list[Unit], leave_out: Callable[[Entry, str], N
         for entry in unit:
             if not counts[entry.label, "train"]:
                 leave_out(entry, "its class has no training images.")
-            elif counts[entry.label, "train"] + counts[entry.label, "validation"] < 2:
+            elif counts[entry.label, "train"] + counts[entry.label, "validation"] < fewest:
                 leave_out(entry, "its class has too few images.")
             else:
                 members.append(entry)

@@ -45,6 +45,8 @@ def label_files(files: Folders, model: TimmModel, limit: int | None) -> tuple[li
     names = class_names(model)
     if task_of(model) == "regression":
         raise ValueError("sweep measures accuracy, but this model predicts values.")
+    if task_of(model) == "segmentation":
+        raise ValueError("sweep measures a classifier. Score a segmenter with `timm-rope-vit evaluate`.")
     if names is None:
         names = sorted({folders[-1] for folders in files}, key=natural_key)  # timm's order, which training used
         if len(names) != model.num_classes:

@@ -1,7 +1,5 @@
-"""An evaluation as JSON, and as one HTML page that needs no other file."""
+"""A classifier's evaluation as JSON, and as one HTML page that needs no other file."""
 
-import base64
-import io
 from collections import Counter, defaultdict
 from html import escape
 from pathlib import Path
@@ -9,27 +7,15 @@ from typing import Any
 
 from ..data.images import read_image
 from .evaluate import Evaluation
+from .html import figure, page
 from .scores import Answer, Scores
 
 _PICTURES, _PICTURE_SIDE = 24, 200
 _MAX_NUMBERED_CLASSES = 30  # a larger matrix has small cells, whose counts show under the pointer
 _MAX_AXIS_NAME = 28
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2330; max-width: 70em; margin: 2em auto; padding: 0 1em }
-h1, td, figcaption { overflow-wrap: anywhere }
-table { border-collapse: collapse }
-th, td { padding: .2em .8em; border-bottom: 1px solid #dde1e8; text-align: right }
-th:first-child, td:first-child { text-align: left; padding-left: 0 }
-.scroll { max-height: 80vh; overflow: auto }
-svg { max-width: 100% }
-.remark { background: #fff4d6; padding: .5em .8em }
-.pictures { display: grid; grid-template-columns: repeat(auto-fill, 200px); gap: 1.2em }
-figure { margin: 0; font-size: 13px }
-figure img { width: 200px; height: 200px; object-fit: contain; background: #f1f3f6 }
-"""
 
 
-def as_json(evaluation: Evaluation) -> dict[str, Any]:
+def as_json(evaluation: Evaluation[Scores]) -> dict[str, Any]:
     scores, names = evaluation.scores, evaluation.names
     return {
         "images": len(scores.answers),
@@ -52,32 +38,26 @@ def as_json(evaluation: Evaluation) -> dict[str, Any]:
     }
 
 
-def as_html(evaluation: Evaluation, title: str, white_level: int | None) -> str:
+def as_html(evaluation: Evaluation[Scores], title: str, white_level: int | None) -> str:
     scores, names = evaluation.scores, evaluation.names
     pictures = "".join(_picture(answer, names, white_level) for answer in scores.mistakes[:_PICTURES])
-    parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
-        f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>",
-        f"<p><b>Top-1 is {scores.top1:.1f} on {len(scores.answers):,} images.</b> {scores.in_words()}</p>",
-        *(f'<p class="remark">{escape(remark)}</p>' for remark in evaluation.remarks),
+    sections = [
         "<h2>The most confident mistakes</h2>",
         f'<div class="pictures">{pictures}</div>' if pictures else "<p>There are none.</p>",
         f'<h2>The classes, weakest first</h2><div class="scroll">{_class_table(scores, names)}</div>',
         "<h2>The confusion matrix</h2><p>A row is a label, and a column is the model's answer.</p>",
-        f"{_matrix(scores, names)}</html>",
+        _matrix(scores, names),
     ]
-    return "\n".join(parts) + "\n"
+    headline = f"Top-1 is {scores.top1:.1f} on {len(scores.answers):,} images."
+    return page(title, headline, scores.in_words(), evaluation.remarks, sections)
 
 
 def _picture(answer: Answer, names: list[str], white_level: int | None) -> str:
-    image, encoded = read_image(answer.sample.file, 3, white_level), io.BytesIO()
+    image, name = read_image(answer.sample.file, 3, white_level), Path(answer.sample.file).name
     image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
-    image.info.clear()  # a page is passed around, and a photo's comments need not be
-    image.save(encoded, "JPEG")
-    source = f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
-    label, guess, file = map(escape, (names[answer.target], names[answer.guess], Path(answer.sample.file).name))
+    label, guess, file = map(escape, (names[answer.target], names[answer.guess], name))
     caption = f"Labelled <b>{label}</b>, taken for <b>{guess}</b> ({answer.confidence:.0%})<br>{file}"
-    return f'<figure><img src="{source}" alt="{file}"><figcaption>{caption}</figcaption></figure>'
+    return figure(image, name, caption)
 
 
 def _class_table(scores: Scores, names: list[str]) -> str:

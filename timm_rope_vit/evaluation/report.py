@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..hub.card import as_text
+from ..system.spreadsheets import as_cell
 from ..system.staging import staged
 from .sweep import Result
 
@@ -36,9 +37,7 @@ def write_csv(results: Sequence[Result], file: Path) -> None:
         writer = csv.writer(stream)
         writer.writerow(field.name for field in dataclasses.fields(Result))
         for result in results:
-            is_formula = result.model.startswith(("=", "+", "-", "@", "\t", "\r"))  # to a spreadsheet
-            model = f"'{result.model}" if is_formula else result.model
-            row = dataclasses.replace(result, model=model, top1=round(result.top1, 3))
+            row = dataclasses.replace(result, model=as_cell(result.model), top1=round(result.top1, 3))
             writer.writerow(dataclasses.astuple(row))
 
 

@@ -10,11 +10,12 @@ import torch
 from timm.data import resolve_input_data_config
 from torch import Tensor
 
+from ..data.masks.paints import hex_colours
 from ..hub.folder import ONNX_FILES, SIGNATURE, Saved, probe
 from ..hub.naflex import max_seq_len_of
 from ..hub.onnx_session import open_session
 from ..hub.pixels import recorded_white_level
-from ..hub.tasks import class_names, has_projection, task_of
+from ..hub.tasks import class_names, has_projection, is_segmenter, paints_of, task_of
 from ..hub.usage import onnx_usage
 from ..importing.verify import excess_error, other_size
 from ..models.backbone import Backbone
@@ -108,4 +109,7 @@ def _config(model: Backbone) -> dict[str, Any]:
     if _has_labels(model):
         names = class_names(model, descriptive=True) or [str(index) for index in range(model.num_classes)]
         config |= {"task": task_of(model), "label_names": names}
+    if is_segmenter(model):
+        paints = paints_of(model)
+        config |= {"label_colours": hex_colours(paints), "label_values": [paint.value for paint in paints]}
     return config

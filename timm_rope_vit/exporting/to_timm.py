@@ -18,6 +18,7 @@ from ..formats.format import Args, State
 from ..formats.tensors import divides
 from ..hub.folder import SIGNATURE, Saved, model_arguments, probe, save_with_timm
 from ..hub.naflex import max_seq_len_of
+from ..hub.tasks import is_segmenter
 from ..hub.usage import timm_usage
 from ..importing.describe import describe
 from ..importing.description import Description
@@ -72,6 +73,8 @@ def save_for_timm(model: Backbone, folder: Path, rates: dict[str, float]) -> Sav
     """Where timm's rule for other sizes is not the model's, the copy takes the trained size only."""
     if isinstance(model, Features) or model.patch_embed.num_axes == 3:
         raise _refusal("features_only" if isinstance(model, Features) else "a third axis", has_onnx=False)
+    if is_segmenter(model):
+        raise ValueError("No model of stock timm has a head that labels pixels. Use the default format, or onnx.")
     size, stem = model.pretrained_cfg["input_size"], model.patch_embed
     has_partial_patches = not divides(stem.patch_size, size[1:])
     any_size = _timm_resizes_alike(model) and (stem.pad or not has_partial_patches)

@@ -1,9 +1,7 @@
 """From a prepared folder to a classifier: run a frozen backbone once, and fit a linear head on its features."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,58 +11,28 @@ from ..data.prepared import CLASS_MAP, read_classes, read_record
 from ..data.source.reading import listed
 from ..evaluation.evaluate import evaluate
 from ..hub.card import Provenance
-from ..hub.folder import check_destination, save_own, write_folder
 from ..hub.naflex import max_seq_len_of
 from ..hub.seen_images import read_seen_images
 from ..hub.training import record_training
-from ..importing.convert import convert
 from ..inference.embed import embedder
 from ..inference.running import outputs_of_samples
 from ..models.backbone import Backbone
-from ..system.devices import usable_device
+from .backbone import open_backbone
+from .fitted import Fitted, Suspect
 from .linear import fit_head
 
 
-class Suspect(NamedTuple):
-    """A training image that a head fitted on the others takes for another class."""
-
-    sample: Sample
-    probability: float  # of its own label
-    guess: str
-
-
-@dataclass(frozen=True)
-class Fitted:
-    provenance: Provenance
-    suspects: list[Suspect]  # the least likely label first
-
-
-def fit_classifier(
-    data: Path,
-    out: Path,
-    source: str,
-    *,
-    device: str | None = None,
-    batch_size: int = 32,
-    overwrite: bool = False,
-) -> Fitted:
-    """Write an ordinary model folder. Only the training split decides its head, so the held-out score is true."""
-    check_destination(out, overwrite)
-    on_device, record = usable_device(device), read_record(data)
-    if "related" not in record:
-        raise ValueError(
-            f"{data} is not a folder that this version's `timm-rope-vit prepare` wrote. Run that on your photos "
-            "first; with --overwrite, the images of an earlier result keep their splits."
-        )
+def fit_classifier(data: Path, source: str, device: torch.device, batch_size: int) -> Fitted:
     classes, samples = read_classes(data), prepared_split(data, "train")
     split, held_out = held_out_split(data)
     _check_classes(classes, samples, data)
 
-    model = _open_backbone(source, record["channels"])
+    record = read_record(data)
+    model = open_backbone(source, record["channels"])
     preprocessing = {"white_level": record["white_level"], "max_seq_len": max_seq_len_of(model)}
     model.reset_classifier(0)
     record_training(model, "classification", preprocessing)
-    features, samples = _features(model.to(on_device), samples, batch_size)
+    features, samples = _features(model.to(device), samples, batch_size)
     _check_classes(classes, samples, data)
 
     output_of = {name: output for output, name in enumerate(classes)}
@@ -80,9 +48,7 @@ def fit_classifier(
     if np.isnan(head.probabilities).all():
         summary += " Too few were unrelated to cross-validate it, so its probabilities are not calibrated."
     stated = evaluate(model, held_out, seen, batch_size).for_card(data.resolve().name, split)
-    provenance = Provenance(summary, stated, seen)
-    write_folder(model.cpu(), out, provenance, save_own, overwrite=overwrite)
-    return Fitted(provenance, _suspects(samples, targets, head.probabilities, classes))
+    return Fitted(model, Provenance(summary, stated, seen), _suspects(samples, targets, head.probabilities, classes))
 
 
 def _check_classes(classes: Sequence[str], samples: Sequence[Sample], data: Path) -> None:
@@ -93,21 +59,6 @@ def _check_classes(classes: Sequence[str], samples: Sequence[Sample], data: Path
         raise ValueError(f"{data / CLASS_MAP} lacks these classes: {listed(strangers)}. {remedy}")
     if empty := [name for name in classes if name not in labels]:
         raise ValueError(f"These classes have no training image that can be read: {listed(empty)}. {remedy}")
-
-
-def _open_backbone(source: str, channels: int) -> Backbone:
-    model = convert(source).float().eval()
-    if model.patch_embed.num_axes == 3:
-        raise ValueError(f"{source} takes clips or volumes, but fit reads images. Choose an image model.")
-    own_channels = model.in_chans
-    if channels == own_channels:
-        return model
-    model = convert(model, in_chans=channels)
-    if channels > own_channels:  # a new band starts with no weight, and a frozen backbone would never see it
-        kernel = model.patch_embed.proj.weight.detach()
-        kernel[:, own_channels:] = kernel[:, :own_channels].mean(dim=1, keepdim=True)
-        kernel *= own_channels / channels
-    return model
 
 
 def _features(model: Backbone, samples: Sequence[Sample], batch_size: int) -> tuple[np.ndarray, list[Sample]]:

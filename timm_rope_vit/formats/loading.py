@@ -20,6 +20,8 @@ from .updates import needs_update, with_update
 from .wrappers import without_wrappers
 
 _NESTS = ("model", "state_dict", "teacher")  # where trainers put the weights
+_PIXEL_HEAD = "pixel_head."
+_HEADS = (_PIXEL_HEAD, "head.")
 
 
 def filter_checkpoint(checkpoint: dict[str, Any], model: Any, request: Request) -> State:
@@ -56,7 +58,12 @@ def filter_checkpoint(checkpoint: dict[str, Any], model: Any, request: Request) 
         for key in state:
             if (match := re.fullmatch(r"layers\.(\d+)\..*\.window", key)) and key in own and windows:
                 state[key] = size_buffer(windows[int(match[1])])
-    if "global_pool" in request.named:
+    swaps_head = request.changes("pixel_head_chans") and _shapes(_PIXEL_HEAD, state) != _shapes(_PIXEL_HEAD, own)
+    if swaps_head:
+        state = {key: tensor for key, tensor in state.items() if not key.startswith(_HEADS)}
+        state |= {key: tensor for key, tensor in own.items() if key.startswith(_HEADS)}
+        _forget_head(cfg, model.num_classes)
+    if "global_pool" in request.named or swaps_head:
         _change_pooling(state, own)
     added = [slot for slot in SLOTS if request.changes(slot) and _can_add(slot, request.named[slot], state, own)]
     if "rope" in added and request.may_hide_rope(found, cfg):
@@ -166,6 +173,14 @@ def _keep_classifier(state: State, own: State, cfg: dict[str, Any]) -> None:
     """timm goes by the tag's class count, so it would discard a fine-tuned classifier that fits."""
     key = f"{cfg.get('classifier')}.weight"
     if key in state and key in own and state[key].shape == own[key].shape and 0 <= cfg["num_classes"] != len(own[key]):
-        own_cfg = without_head(cfg) | {"num_classes": len(own[key])}
-        cfg.clear()  # timm holds this very dict
-        cfg.update(own_cfg)
+        _forget_head(cfg, len(own[key]))
+
+
+def _forget_head(cfg: dict[str, Any], num_classes: int) -> None:
+    own_cfg = without_head(cfg) | {"num_classes": num_classes}
+    cfg.clear()  # timm holds this very dict
+    cfg.update(own_cfg)
+
+
+def _shapes(prefix: str, state: State) -> dict[str, tuple[int, ...]]:
+    return {key: tensor.shape for key, tensor in state.items() if key.startswith(prefix)}

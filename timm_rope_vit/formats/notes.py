@@ -27,7 +27,8 @@ def record_base_model(cfg: Cfg) -> None:
 def without_head(cfg: Cfg) -> Cfg:
     """The config, less what was true only of its classifier."""
     cfg = {key: value for key, value in cfg.items() if key not in ("label_names", "label_descriptions")}
-    write_note(cfg, "task", None)
+    for name in ("task", "paints"):
+        write_note(cfg, name, None)
     return cfg
 
 

@@ -12,7 +12,7 @@ from ..models.features import backbone_of
 from ..models.timm_api import TimmModel
 from .architecture import architecture_in_words
 from .naflex import max_seq_len_of
-from .tasks import task_of
+from .tasks import is_segmenter, paints_of, task_of
 from .usage import Usage, input_shape
 
 # The Hub rejects a licence outside its list unless it is declared as "other".
@@ -20,11 +20,12 @@ _HUB_LICENSES = re.compile(
     r"apache-2\.0|mit|bsd(-[23]-clause)?|[al]?gpl-3\.0|mpl-2\.0|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0"
     r"|apple-a(scl|mlr)|gemma|openrail|unlicense|unknown"
 )
-_METRIC_TYPES = {"top1": "accuracy", "top5": "top5_accuracy"}
+_METRIC_TYPES = {"top1": "accuracy", "top5": "top5_accuracy", "mIoU": "mean_iou"}
 _OUTPUTS = {
     "classification": "one logit per class, for a softmax",
     "multilabel": "one logit per label, for a sigmoid",
     "regression": "values",
+    "segmentation": "logits of (batch, classes, height, width), for a softmax over the classes",
 }
 
 
@@ -81,6 +82,8 @@ def model_card(model: Backbone, provenance: Provenance, usage: Usage, title: str
     if usage.example:
         sections.append(_fenced(usage.example, "python"))
     if isinstance(names := cfg.get("label_names"), list | tuple):
+        if is_segmenter(model):
+            names = [f"{name}, painted as {paint}" for name, paint in zip(names, paints_of(model), strict=False)]
         sections += ["## Classes", _fenced("\n".join(f"{index}: {name}" for index, name in enumerate(names)), "text")]
     return "\n\n".join(sections) + "\n"
 
@@ -100,6 +103,8 @@ def as_text(text: str) -> str:
 def _input_facts(model: TimmModel) -> dict[str, str]:
     shape = input_shape(model)
     sides = " x ".join(map(str, shape))
+    if is_segmenter(model):
+        return {"Input": f"a whole image with {shape[0]} channels, at any size, and at the scale of the painted ones"}
     if max_seq_len := max_seq_len_of(model):
         tall, wide = backbone_of(model).patch_embed.patch_size
         return {
@@ -119,6 +124,8 @@ def _metadata(model: Backbone, provenance: Provenance, library: str, title: str)
     cfg = model.pretrained_cfg
     if len(input_shape(model)) == 4:  # the Hub has no tag for volumes
         task = "video-classification" if model.num_classes else "feature-extraction"
+    elif is_segmenter(model):
+        task = "image-segmentation"
     else:
         task = "image-classification" if model.num_classes else "image-feature-extraction"
     tags = [library, "timm-rope-vit"]

@@ -117,7 +117,7 @@ def save_with_timm(model: TimmModel, folder: Path, arguments: dict[str, Any], **
     """Write the weights and the config, with `extras`, and return the model as timm loads it from them."""
     cfg = model.pretrained_cfg
     extras |= {key: cfg[key] for key in ("label_names", "label_descriptions") if cfg.get(key)}
-    if model.num_classes and (task := task_of(model)) != "classification":
+    if model.num_classes and (task := task_of(model)) in ("multilabel", "regression"):
         extras["problem_type"] = PROBLEM_TYPES[task]  # for transformers' pipeline
     try:
         save_for_hf(model, str(folder), extras, arguments, safe_serialization=True)

@@ -1,10 +1,12 @@
-"""What a head's outputs mean: one class of many, independent labels, or values."""
+"""What a head's outputs mean: one class of many, independent labels, values, or a class for each pixel."""
 
+import json
 from typing import Any
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
+from ..data.masks.paints import Paint
 from ..formats.notes import read_note, write_note
 from ..models.timm_api import TimmModel
 
@@ -25,10 +27,26 @@ def record_task(cfg: dict[str, Any], task: str) -> None:
 
 def task_of(model: TimmModel) -> str:
     """The recorded task. Without one, a single output is a value, since its softmax would always be 1."""
+    if is_segmenter(model):
+        return "segmentation"
     recorded = read_note(model.pretrained_cfg, "task")
     if recorded in PROBLEM_TYPES:
         return recorded
     return "regression" if model.num_classes == 1 else "classification"
+
+
+def is_segmenter(model: nn.Module) -> bool:
+    return getattr(model, "pixel_head", None) is not None
+
+
+def record_paints(cfg: dict[str, Any], paints: list[Paint]) -> None:
+    write_note(cfg, "paints", json.dumps(paints))
+
+
+def paints_of(model: TimmModel) -> list[Paint]:
+    """What stood for each of a segmenter's classes in its masks, or else the class's index."""
+    paints = [Paint(*paint) for paint in json.loads(read_note(model.pretrained_cfg, "paints") or "[]")]
+    return paints if len(paints) == model.num_classes else [Paint(index, None) for index in range(model.num_classes)]
 
 
 def class_names(model: TimmModel, descriptive: bool = False) -> list[str] | None:

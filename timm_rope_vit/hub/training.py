@@ -10,7 +10,7 @@ from ..layers.coordinates import CoordinateEncoding
 from ..models.features import backbone_of
 from ..models.timm_api import TimmModel
 from .naflex import record_max_seq_len
-from .tasks import record_task
+from .tasks import is_segmenter, record_task
 from .usage import input_shape
 
 # What a model inherits from its entrypoint's or its base's config, but is untrue of the fine-tuned weights.
@@ -23,7 +23,8 @@ def record_training(model: TimmModel, task: str, data_config: dict[str, Any]) ->
     for key in _STALE:
         cfg.pop(key, None)
     cfg.update(resolve_input_data_config(model, data_config), num_classes=model.num_classes)
-    record_task(cfg, task)
+    if task != "segmentation" or not is_segmenter(model):  # that task shows in the model itself
+        record_task(cfg, task)
     if "white_level" in data_config:
         write_note(cfg, "white_level", data_config["white_level"])
     write_note(cfg, "max_seq_len", None)

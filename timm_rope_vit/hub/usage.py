@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.images import MODES
+from ..data.masks.paints import hex_colours
 from ..models.features import backbone_of
 from ..models.timm_api import TimmModel
 from .naflex import max_seq_len_of
 from .pixels import recorded_white_level
 from .reading_code import IMPORTS, reading_code
-from .tasks import task_of
+from .tasks import is_segmenter, paints_of, task_of
 
 _OPEN_ONNX = """\
 session = onnxruntime.InferenceSession("model.onnx")
@@ -20,9 +21,14 @@ def predict(file):
 _RUN_ONNX = """\
 pixels = (np.atleast_3d(image) / 255 - config["mean"]) / config["std"]
 (outputs,) = session.run(None, {"images": pixels.transpose(2, 0, 1)[None].astype(np.float32)})"""
+_PAINT = """\
+mask = Image.fromarray({classes}.astype("uint8"))
+mask.putpalette(bytes.fromhex("".join(colours).replace("#", "")))
+mask.save("photo_mask.png")"""
 _PRINTS = {
     "classification": 'print(config["label_names"][outputs[0].argmax()])',
     "multilabel": 'print([name for name, logit in zip(config["label_names"], outputs[0]) if logit > 0])',
+    "segmentation": 'colours = config["label_colours"]\n' + _PAINT.format(classes="outputs[0].argmax(axis=0)"),
 }
 _NAMES = 'names = model.pretrained_cfg["label_names"]\n'
 _EXAMPLES = {
@@ -71,7 +77,7 @@ def onnx_usage(config: dict[str, Any], sizes: str) -> Usage:
     lines = [f"import json\n{IMPORTS}import onnxruntime\n\n{_OPEN_ONNX}"]
     if channels in MODES:
         lines += ["\n", reading_code(channels, config.get("white_level")), '\nimage = read_image("photo.jpg")']
-        lines += _resizing(config)
+        lines += [] if config.get("task") == "segmentation" else _resizing(config)
     else:
         lines.append(f"image = np.zeros({(height, width, channels)})  # your bands, from 0 to 255")
     lines.append(_RUN_ONNX)
@@ -94,6 +100,9 @@ def _takes_image_files(model: TimmModel) -> bool:
 def _example(model: TimmModel) -> str | None:
     if not _takes_image_files(model):
         return None
+    if is_segmenter(model):
+        painting = _PAINT.format(classes='predict("photo.jpg")[0].argmax(dim=0).numpy()')
+        return f"from PIL import Image\n\ncolours = {hex_colours(paints_of(model))}\n{painting}"
     has_names = isinstance(model.pretrained_cfg.get("label_names"), list | tuple)
     return _EXAMPLES.get(task_of(model) if has_names else "", 'print(predict("photo.jpg"))')
 
@@ -103,6 +112,10 @@ def _timm_code(model: TimmModel, folder: str, imports: str) -> str:
     if len(shape) == 4:
         imports += "import torch\n"
         code = f"x = torch.randn{(1, *shape)}  # a clip or volume, normalised as above\noutputs = model(x)"
+    elif is_segmenter(model):  # it takes an image whole, where timm's transform would resize it
+        imports += "from torchvision.transforms import Compose, Normalize, ToTensor\n"
+        statistics = 'model.pretrained_cfg["mean"], model.pretrained_cfg["std"]'
+        code = f"model.requires_grad_(False)\ntransform = Compose([ToTensor(), Normalize({statistics})])"
     elif max_seq_len := max_seq_len_of(model):
         options = (
             f"naflex=True, patch_size={tuple(backbone_of(model).patch_embed.patch_size)}, max_seq_len={max_seq_len}"

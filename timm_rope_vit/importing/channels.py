@@ -23,6 +23,8 @@ _DEFAULT_STATISTICS = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_ST
 def with_channels(source: Description, channels: int) -> Description:
     """New bands follow the source's own and start with no weight. One band stands for the same pixel value in all."""
     check_ranges({"in_chans": channels})
+    if source.args.get("pixel_head_chans"):
+        raise ValueError("A segmenter keeps its channels. Run `timm-rope-vit fit` on images that have the new ones.")
     cfg = {key: value for key, value in source.cfg.items() if key != "test_input_size"}
     cfg["input_size"] = (channels, *cfg["input_size"][1:])
     for key in _DEFAULT_STATISTICS:

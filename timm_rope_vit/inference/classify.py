@@ -1,7 +1,8 @@
-"""Name a classifier's outputs."""
+"""Name a model's outputs."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,4 +21,13 @@ def interpret(model: TimmModel, outputs: Tensor, names: list[str] | None, top: i
     return [
         {"label": names[index] if names else str(index), "index": index, key: number}
         for index, number in zip(indices.tolist(), numbers.tolist(), strict=True)
+    ]
+
+
+def areas(classes: np.ndarray, names: list[str]) -> list[dict[str, Any]]:
+    """How much of a segmented image each class covers."""
+    counts = torch.from_numpy(classes).flatten().bincount(minlength=len(names)).tolist()
+    return [
+        {"label": name, "index": index, "pixels": count, "share": count / classes.size}
+        for index, (name, count) in enumerate(zip(names, counts, strict=True))
     ]

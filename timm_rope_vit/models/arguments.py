@@ -87,8 +87,14 @@ class VitArguments(Arguments):
     window_mode: str = "overlapping"  # or "padded", which is SAM's
     global_attn_indexes: Sequence[int] = ()  # the blocks that have no windows
     neck_chans: int = 0  # end with SAM's two convolutions, and a map of this many channels
+    pixel_head_chans: int = 0  # make a segmenter, whose classifier reads this many channels at each pixel
     pos_drop_rate: float = 0.0
     patch_drop_rate: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pixel_head_chans:  # it pools nothing, and labels every pixel
+            self.global_pool, self.fc_norm, self.dynamic_img_pad = "", False, True
 
     def windowed_blocks(self) -> list[bool]:
         """For each block, whether it attends in windows."""
@@ -99,8 +105,9 @@ class VitArguments(Arguments):
             raise ValueError(
                 'A neck and window_mode="padded" take no prefix tokens. Pass class_token=False, reg_tokens=0.'
             )
-        if (self.neck_chans or self.pyramid) and axes_of(self.patch_size) == 3:
-            raise ValueError("A neck and a pyramid serve two axes. Pass neck_chans=0, pyramid=False.")
+        for name in ("neck_chans", "pyramid", "pixel_head_chans"):
+            if getattr(self, name) and axes_of(self.patch_size) == 3:
+                raise ValueError(f"A neck, a pyramid and a pixel head serve two axes. Leave out {name}.")
         if not all(-self.depth <= index < self.depth for index in self.global_attn_indexes):
             raise ValueError(
                 f"global_attn_indexes={self.global_attn_indexes} must name blocks below depth={self.depth}."

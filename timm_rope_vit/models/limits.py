@@ -10,7 +10,7 @@ MAX_PATCHES = 2**20  # in a learned embedding or table
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("depth", "depths"), (0, 512)),
     **dict.fromkeys(("embed_dim", "rel_bias_dim", "in_chans"), (1, 16_384)),
-    **dict.fromkeys(("reg_tokens", "neck_chans"), (0, 16_384)),
+    **dict.fromkeys(("reg_tokens", "neck_chans", "pixel_head_chans"), (0, 16_384)),
     **dict.fromkeys(("img_size", "input_size"), (1, 32_768)),
     **dict.fromkeys(("drop_rate", "proj_drop_rate", "attn_drop_rate", "drop_path_rate", "pos_drop_rate"), (0, 1)),
     "patch_size": (1, 1024),

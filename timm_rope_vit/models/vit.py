@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from timm.layers import AttentionPoolLatent, LayerNorm2d, calculate_drop_path_rates, get_act_layer, get_device_dtype
 from timm.layers.patch_dropout import PatchDropoutWithIndices, patch_dropout_forward
 from timm.models.vision_transformer import global_pool_nlc
@@ -22,6 +23,7 @@ from ..system.timm_private import checkpoint, feature_take_indices, update_model
 from .arguments import Size, VitArguments
 from .backbone import Backbone, BlockInfo, WindowMode, blocks_in, build_block, norm_layer
 from .naflex import read_naflex
+from .pixel_head import PixelHead
 from .pooling import fill_with_mean, pooling_mask
 
 _drop_patches = leaf(patch_dropout_forward)
@@ -37,7 +39,8 @@ class PatchDropout(PatchDropoutWithIndices):
 class VisionTransformer(Backbone, arguments=VitArguments):
     """ViT with RoPE, a relative bias and an absolute embedding, in any combination.
 
-    Its input is a batch of images, or a dict from timm's NaFlex loader.
+    Its input is a batch of images, or a dict from timm's NaFlex loader. With `pixel_head_chans` it is a segmenter,
+    whose logits are (batch, classes, height, width).
     """
 
     family = "vit"
@@ -55,7 +58,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         self.num_prefix_tokens = int(args.class_token) + args.reg_tokens
         self.pool_include_prefix = args.pool_include_prefix
         self.grad_checkpointing = False
-        self.head_hidden_size = self._pooled_width(args.global_pool)
+        self.head_hidden_size = args.pixel_head_chans or self._pooled_width(args.global_pool)
         self.window_size = as_window(args.window_size, self.patch_embed.num_axes) if args.window_size else None
         self.pads_windows = args.window_mode == "padded"
         self.is_windowed = args.windowed_blocks()
@@ -78,6 +81,9 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         norm_after_pool = args.global_pool in ("avg", "avgmax", "max") if args.fc_norm is None else args.fc_norm
         self.norm = norm(dim, **dd) if args.final_norm and not norm_after_pool else nn.Identity()
         self.neck = _neck(dim, args.neck_chans, **dd) if args.neck_chans else None
+        self.pixel_head = None
+        if args.pixel_head_chans:
+            self.pixel_head = PixelHead(args.in_chans, self.num_features, args.pixel_head_chans, **dd)
         self.attn_pool = None
         if args.global_pool == "map":
             act = get_act_layer(args.act_layer)
@@ -95,11 +101,29 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         self.init_weights(needs_reset=False)
 
     def forward(self, x: Tensor, attn_mask: Tensor | None = None, image_sizes: Tensor | None = None) -> Tensor:
+        if self.pixel_head is not None:
+            return self._segment(_plain_images(x, image_sizes), attn_mask)
         if image_sizes is None and isinstance(x, Tensor):
             return self.forward_head(self.forward_features(x, attn_mask=attn_mask))
         x, layout, _ = self._encode(x, image_sizes, attn_mask)
         patch_valid = layout.valid_patches() if self.neck is None else _valid_places(layout)
         return self.forward_head(self._finish(x, layout), patch_valid=patch_valid)
+
+    def _segment(self, images: Tensor, attn_mask: Tensor | None) -> Tensor:
+        pixels = self.patch_embed.whole_patches(images)
+        x, layout, _ = self._encode(pixels, None, attn_mask, may_drop=False)
+        x = self._finish(x, layout)
+        patches = _as_map(x[:, self.num_prefix_tokens :], layout) if self.neck is None else x
+        return self.forward_pixels(patches, pixels).narrow(2, 0, images.shape[2]).narrow(3, 0, images.shape[3])
+
+    def forward_pixels(self, patches: Tensor, pixels: Tensor) -> Tensor:
+        """A segmenter's logits, from features of (batch, channels, rows, columns) and the pixels of those patches."""
+        if self.pixel_head is None:
+            raise ValueError("This model is no segmenter. Create it with pixel_head_chans.")
+        else:
+            x = self.pixel_head(patches, pixels).permute(0, 2, 3, 1)
+            logits = self.head(self.head_drop(x)).permute(0, 3, 1, 2)
+            return F.interpolate(logits, [pixels.shape[2], pixels.shape[3]], mode="bilinear")
 
     def forward_features(
         self,
@@ -205,6 +229,8 @@ class VisionTransformer(Backbone, arguments=VitArguments):
 
     def forward_head(self, x: Tensor, pre_logits: bool = False, patch_valid: Tensor | None = None) -> Tensor:
         """`patch_valid`, (batch, patches), is false on the padding, which is then not pooled."""
+        if self.pixel_head is not None:
+            raise ValueError("A segmenter pools nothing. Call it on the images, or create it with pixel_head_chans=0.")
         if self.neck is not None:
             x = x.flatten(2).transpose(1, 2)
         if patch_valid is not None and self.global_pool not in ("token", ""):
@@ -285,7 +311,9 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         return self.head
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        if global_pool is not None:
+        if global_pool and self.pixel_head is not None:
+            raise ValueError("A segmenter pools nothing. Leave out global_pool, or create it with pixel_head_chans=0.")
+        if global_pool is not None and self.pixel_head is None:
             width = self._pooled_width(global_pool)
             if width != self.head_hidden_size and not isinstance(self.fc_norm, nn.Identity):
                 raise ValueError(f"fc_norm has another width; create the model with global_pool={global_pool!r}.")
@@ -311,6 +339,9 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         if prune_head and self.neck is not None:
             self.neck, self.num_features = None, self.embed_dim
             update_model_args(self, neck_chans=0)
+        if prune_head and self.pixel_head is not None:
+            self.pixel_head = None
+            update_model_args(self, pixel_head_chans=0)
         if prune_head:
             self.fc_norm = nn.Identity().train(self.training)
             self.reset_classifier(0, "")
@@ -368,6 +399,13 @@ def _paired(features: list[Tensor], prefixes: list[Tensor]) -> list[Tensor]:
 @leaf
 def _as_map(patches: Tensor, layout: Layout) -> Tensor:
     return layout.onto_grid(patches).transpose(1, 2).unflatten(2, layout.grid)
+
+
+@leaf
+def _plain_images(x: Tensor, image_sizes: Tensor | None) -> Tensor:
+    if image_sizes is not None or not isinstance(x, Tensor):
+        raise ValueError("A segmenter takes one tensor of images, and no image_sizes. Give it crops of one size.")
+    return x
 
 
 @leaf

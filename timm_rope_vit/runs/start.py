@@ -49,6 +49,8 @@ def next_steps(source: str | None, data: Prepared, folder: Path) -> list[Step]:
     name = folder.resolve().name.lstrip("-") or "data"
     names = itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
     name = next(filter(_is_unused, names))
+    if data.painting:
+        return _segmenter_steps(source, data, folder, name)
     fitted, tuned = f"{name}-fit", f"{name}-model"
 
     flags: list[object] = ["-c", files("timm_rope_vit.configs") / "finetune_fitted.yaml"]
@@ -67,6 +69,16 @@ def next_steps(source: str | None, data: Prepared, folder: Path) -> list[Step]:
         Step("See its score and its mistakes:", [evaluate]),
         Step(f"Share it with `{push}`, or for those who have only timm, with `{for_timm}`.", []),
     ]
+
+
+def _segmenter_steps(source: str | None, data: Prepared, folder: Path, name: str) -> list[Step]:
+    model = f"{name}-model"
+    steps = [Step("Make a segmenter:", [_command("fit", folder, model, *(["--model", source] if source else []))])]
+    if data.images.keys() != {"train"}:
+        evaluate = _command("evaluate", model, folder, "--html", f"{name}-report.html")
+        steps.append(Step("See its score and its worst images:", [evaluate]))
+    predict, push = _command("predict", model, "PHOTOS", "--out", "predicted"), _command("push", model, "USER/REPO")
+    return [*steps, Step(f"Paint new photos with `{predict}`, and share it with `{push}`.", [])]
 
 
 def _command(*words: object) -> str:

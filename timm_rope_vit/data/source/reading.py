@@ -11,6 +11,8 @@ from .split_names import SplitNames
 class Reading:
     """One field for each of `prepare`'s flags. A level counts folders below the source, from 1."""
 
+    masks: tuple[Path, ...] = ()  # folders or files; with these, `tables` name the masks' classes
+    ignored_paints: tuple[str, ...] = ()
     tables: tuple[Path, ...] = ()
     class_level: int | None = None
     group_level: int | None = None

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from .entries import Entry
-from .finding import Skip
+from ..entries import Entry, unlabelled
+from ..finding import Skip
 
 _MIN_SHARE = 0.2  # of all images; fewer are a coincidence of names
 _CLASS_SHARE = 0.9
@@ -22,7 +22,7 @@ def without_masks(entries: list[Entry], classes_are_certain: bool, skip: Skip) -
     masks = {mask for mask, photo in photo_of.items() if mask.label and mask.label == photo.label}
     for mask in filter(masks.__contains__, entries):
         skip(Path(mask.file), f"a mask of another image ({photo_of[mask].file}).")
-    return [entry._replace(label=None, split=None, groups=()) if entry in masks else entry for entry in entries]
+    return [unlabelled(entry) if entry in masks else entry for entry in entries]
 
 
 def _photos_of_masks(entries: list[Entry]) -> dict[Entry, Entry]:
@@ -56,8 +56,8 @@ def _check_classes(entries: list[Entry], photo_of: dict[Entry, Entry]) -> None:
         mask.label for mask, photo in photo_of.items() if mask.label and mask.label != photo.label
     )
     remedy = (
-        "A classifier needs a folder of photos for each class, or --labels with a table. If these folders are classes "
-        "after all, pass --class-level with their depth below the source."
+        "For a segmenter, pass --masks with their folder. A classifier needs a folder of photos for each class, or "
+        "--labels with a table. If these folders are classes after all, pass --class-level with their depth."
     )
     for mask, photo in photo_of.items():
         if masks[mask.label] >= max(_CLASS_SHARE * sizes[mask.label], _MIN_SHARE * len(entries)):

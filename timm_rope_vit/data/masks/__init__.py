@@ -1,0 +1,1 @@
+"""Segmentation masks: reading and writing them, and finding the photo of each."""
