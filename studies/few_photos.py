@@ -13,7 +13,6 @@ import os
 import random
 import shlex
 import shutil
-import time
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +23,11 @@ from timm_rope_vit.cli import main
 AUGREG = "vit_small_patch16_224.augreg_in21k_ft_in1k"
 PER_PART = 30  # photos of a class
 Result = dict[str, list[bool] | float]  # the hits on each part that has been scored, and the route's seconds
+
+
+def core_seconds() -> float:
+    """The processor time of this program and its children, which other work on the machine does not lengthen."""
+    return sum(os.times()[:4])
 
 
 def command(*words: object) -> str:
@@ -56,10 +60,10 @@ def our_routes(model: str | None, flags: list[str], parts: list[str]) -> dict[st
     fit, train, export, _ = (shlex.split(line)[1:] for line in printed.splitlines() if line.startswith("  timm-rope"))
     results, seconds = {}, 0.0
     for route, commands, folder in (("fit", [fit], "data-fit"), ("tuned", [train + flags, export], "data-model")):
-        start = time.perf_counter()
+        start = core_seconds()
         for words in commands:
             command(*words)
-        seconds += time.perf_counter() - start
+        seconds += core_seconds() - start
         results[route] = {"seconds": seconds} | {part: hits_of(folder, part) for part in parts}
     return results
 
@@ -70,7 +74,7 @@ def fastai_route(parts: list[str]) -> dict[str, Result]:
 
     command("prepare", "photos", "data")
     batch_size = min(64, len(list(Path("data/train").glob("*/*"))) // 4)
-    start = time.perf_counter()
+    start = core_seconds()
     transforms = {"item_tfms": fastai.Resize(224), "batch_tfms": fastai.aug_transforms()}
     loaders = fastai.ImageDataLoaders.from_folder(
         "data", valid="validation", bs=batch_size, num_workers=0, **transforms
@@ -78,7 +82,7 @@ def fastai_route(parts: list[str]) -> dict[str, Result]:
     learner = fastai.vision_learner(loaders, AUGREG)
     with learner.no_bar(), learner.no_logging():
         learner.fine_tune(8)
-        result: Result = {"seconds": time.perf_counter() - start}
+        result: Result = {"seconds": core_seconds() - start}
         for part in parts:
             files = sorted(Path(part).glob("*/*"))
             guesses = learner.get_preds(dl=loaders.test_dl(files))[0].argmax(dim=1).tolist()

@@ -8,10 +8,14 @@ from unicodedata import normalize
 SEPARATOR = ", "  # between the names of one class, as in ImageNet's "tench, Tinca tinca"
 
 
+def as_line(text: str) -> str:
+    """A label as a class map can hold it. macOS decomposes accents, and timm strips lines."""
+    return normalize("NFC", " ".join(text.strip("\ufeff\0").split())).encode(errors="backslashreplace").decode()
+
+
 def class_name(text: str) -> str:
-    """A label as a folder and a class map can both hold it. macOS decomposes accents, and timm strips lines."""
-    name = normalize("NFC", " ".join(text.strip("\ufeff\0").split())).encode(errors="backslashreplace").decode()
-    name = name.replace("/", "\N{DIVISION SLASH}").replace("\\", "\N{SET MINUS}")
+    """A label as a folder's name can hold it too."""
+    name = as_line(text).replace("/", "\N{DIVISION SLASH}").replace("\\", "\N{SET MINUS}")
     return "\N{ONE DOT LEADER}" + name[1:] if name.startswith(".") else name
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .entries import Entry, name_of
-from .labels import class_name
+from .labels import as_line, class_name
 from .masks.paints import Paint
 from .splitting import Earlier, Unit
 
@@ -35,7 +35,8 @@ def write_record(folder: Path, units: list[Unit], **facts: Any) -> None:
 def read_classes(folder: Path) -> list[str]:
     """In the order of a model's outputs."""
     lines = (folder / CLASS_MAP).read_text(encoding="utf-8-sig").splitlines()
-    return [class_name(line) for line in lines if line.strip()]
+    as_name = as_line if read_paints(folder) else class_name  # only a classifier's classes are folders too
+    return [as_name(line) for line in lines if line.strip()]
 
 
 def read_paints(folder: Path) -> list[Paint]:

@@ -93,8 +93,8 @@ class VitArguments(Arguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.pixel_head_chans:  # it pools nothing, and labels every pixel
-            self.global_pool, self.fc_norm, self.dynamic_img_pad = "", False, True
+        if self.pixel_head_chans:  # it labels every pixel; `global_pool` waits until the head is taken off
+            self.fc_norm, self.dynamic_img_pad = False, True
 
     def windowed_blocks(self) -> list[bool]:
         """For each block, whether it attends in windows."""

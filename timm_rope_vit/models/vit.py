@@ -85,7 +85,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         if args.pixel_head_chans:
             self.pixel_head = PixelHead(args.in_chans, self.num_features, args.pixel_head_chans, **dd)
         self.attn_pool = None
-        if args.global_pool == "map":
+        if args.global_pool == "map" and not args.pixel_head_chans:
             act = get_act_layer(args.act_layer)
             self.attn_pool = AttentionPoolLatent(
                 self.num_features,

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..labels import class_name
+from ..labels import as_line
 from ..source.sheets import Row, is_workbook, readings_of_text, visible_sheets
 from .paints import UNPAINTED, Census, Paint, meant_keys, paint_of, parse_paint
 
 _PAINT = re.compile(r"#[0-9a-fA-F]{6}|\b\d+[,;\s]+\d+[,;\s]+\d+\b|\d+")
-_MIN_MEANT_SHARE = 0.5  # of the pixels; a photo has less, even at many colours
+_MIN_MEANT_SHARE = 0.2  # of the pixels; JPEG leaves a mask more, and a photo has less
 
 
 class Legend(NamedTuple):
@@ -43,7 +43,7 @@ def _named_paint(row: Row) -> tuple[Paint, str] | None:
     value = int(numbers[0]) if len(numbers) in (1, 4) else None
     if value is None and not colours:
         return None
-    return Paint(value, parse_paint(colours[0]).colour if colours else None), class_name(words[0])
+    return Paint(value, parse_paint(colours[0]).colour if colours else None), as_line(words[0])
 
 
 def find_legend(

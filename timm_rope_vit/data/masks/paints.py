@@ -18,6 +18,7 @@ _MIN_INNER_SHARE = 0.1  # of an area's pixels, which have only their own colour 
 _MIN_SHARE_OF_THIN = 0.02
 _MAX_INDEX = 64  # a mask whose values lie below this counts its classes, and was never smoothed
 _MAX_CLEAN_THIN = 8  # more thin colours come from smoothing or from JPEG
+_MOST_VARIANTS = 2048
 _NEAR, _REACH = 24, 64  # distances in RGB: of one paint's variants, and of the strays that still count as it
 
 
@@ -104,9 +105,19 @@ def meant_keys(census: Census, named: Collection[int]) -> list[int]:
     lines = [key for key in frequent if key in thin and pixels[key] >= _MIN_SHARE_OF_THIN * thin_pixels]
     may_be_blends = is_noisy or len(lines) > 1
     for key in lines:
-        if key not in meant and not (may_be_blends and meant and _is_blend(key, meant)):
+        if key not in meant and not (may_be_blends and meant and _blend_distance(key, meant) <= _NEAR):
+            meant.append(key)
+    for key in _scattered(pixels, _MIN_SHARE_OF_THIN * thin_pixels) if is_noisy and meant else ():
+        if _blend_distance(key, meant) > _REACH:
             meant.append(key)
     return meant
+
+
+def _scattered(pixels: Counter[int], least: float) -> list[int]:
+    """The keys that have so many pixels with their variants. JPEG leaves no flat colour in a small shape."""
+    keys, counts = zip(*pixels.most_common(_MOST_VARIANTS), strict=True)
+    totals = (_distances(keys, keys) <= _NEAR) @ np.array(counts)
+    return [key for key, total in zip(keys, totals, strict=True) if total >= max(least, _MIN_PIXELS)]
 
 
 def classes_of(keys: np.ndarray, paints: Sequence[Paint], ignored: Sequence[Paint] = ()) -> np.ndarray:
@@ -115,7 +126,8 @@ def classes_of(keys: np.ndarray, paints: Sequence[Paint], ignored: Sequence[Pain
     found = np.unique(keys)
     distances = _distances(found, known)
     nearest = distances.argmin(axis=1)
-    is_painted = (distances.min(axis=1) <= (0 if _are_indices(known) else _REACH)) & (found != TRANSPARENT)
+    has_strays = not (_are_indices(known) or _are_indices(found[found != TRANSPARENT].tolist()))
+    is_painted = (distances.min(axis=1) <= (_REACH if has_strays else 0)) & (found != TRANSPARENT)
     classes = np.where(is_painted & (nearest < len(paints)), nearest, UNPAINTED).astype(np.uint8)
     return classes[np.searchsorted(found, keys)]
 
@@ -138,10 +150,9 @@ def _counts(keys: np.ndarray) -> Counter[int]:
 
 
 def _are_indices(keys: Collection[int]) -> bool:
-    values = [paint_of(key).value for key in keys]
-    if None in values or sorted(values) == [0, 255]:  # type: ignore[type-var]
-        return False
-    return not any(_MAX_INDEX <= value < 255 for value in values if value is not None)
+    values = (paint_of(key).value for key in keys)
+    is_black_and_white = set(keys) == {0, 255 * _GREY}
+    return not is_black_and_white and all(value is not None and not _MAX_INDEX <= value < 255 for value in values)
 
 
 def _as_points(keys: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -154,9 +165,9 @@ def _distances(keys: Sequence[int] | np.ndarray, others: Sequence[int]) -> np.nd
     return cdist(_as_points(keys), _as_points(others))
 
 
-def _is_blend(key: int, paints: Sequence[int]) -> bool:
-    """Whether it lies near the line between two of the paints."""
+def _blend_distance(key: int, paints: Sequence[int]) -> float:
+    """How far it lies from the nearest line between two of the paints."""
     point, ends = _as_points([key]), _as_points(paints)
     spans, offsets = ends[None] - ends[:, None], (point - ends)[:, None]  # (from, to, 3)
     along = ((offsets * spans).sum(axis=2) / np.square(spans).sum(axis=2).clip(min=1)).clip(0, 1)
-    return bool(np.linalg.norm(offsets - along[..., None] * spans, axis=2).min() <= _NEAR)
+    return float(np.linalg.norm(offsets - along[..., None] * spans, axis=2).min())
