@@ -1,6 +1,6 @@
 # Fine-tune a model that `timm-rope-vit fit` wrote. `prepare` prints this command, with your values:
 #   timm-rope-vit run "$TIMM/train.py" -c configs/finetune_fitted.yaml --model local-dir:FOLDER --data-dir DATA
-# Without a GPU, add --device cpu. The head is already good, so the run is short and gentle.
+# The head is already good, so the run is short and gentle.
 device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin
 
 model: vit_relbias_dinov2_small.lvd142m_distilled

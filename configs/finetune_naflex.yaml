@@ -1,6 +1,6 @@
 # Fine-tune a pretrained ViT on whole images of any shape, with timm's NaFlex loader.
 #   timm-rope-vit run "$TIMM/train.py" -c configs/finetune_naflex.yaml --data-dir DATA --num-classes N
-# Without a GPU, add --device cpu. For a converted or exported ViT, add --model local-dir:FOLDER.
+# For a converted or exported ViT, add --model local-dir:FOLDER.
 device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin
 
 model: vit_rope_mixed_ape_small.augreg_in21k_ft_in1k  # AugReg's ViT-S, with RoPE that starts at zero

@@ -1,6 +1,6 @@
 # Fine-tune a pretrained Swin on a folder of images: DATA/train/CLASS/ and DATA/validation/CLASS/.
 #   timm-rope-vit run "$TIMM/train.py" -c configs/finetune_swin.yaml --data-dir DATA --num-classes N
-# Without a GPU, add --device cpu. For a converted or exported model, add --model local-dir:FOLDER.
+# For a converted or exported model, add --model local-dir:FOLDER.
 # Size, mean and std come from the weights. For another size, add --img-size 384: the window stays at 7.
 device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin
 

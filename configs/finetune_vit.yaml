@@ -1,6 +1,6 @@
 # Fine-tune a pretrained ViT on a folder of images: DATA/train/CLASS/ and DATA/validation/CLASS/.
 #   timm-rope-vit run "$TIMM/train.py" -c configs/finetune_vit.yaml --data-dir DATA --num-classes N
-# Without a GPU, add --device cpu. For a converted or exported model, add --model local-dir:FOLDER.
+# For a converted or exported model, add --model local-dir:FOLDER.
 # Size, mean and std come from the weights. For another size, add --img-size 384: the model needs no change.
 device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin
 

@@ -1,4 +1,4 @@
-"""A tour in four steps: real weights at any image shape, training, saving for the Hub, and loading at other sizes."""
+"""A tour in four steps: our weights at any image shape, training, saving for the Hub, and loading at other sizes."""
 
 import argparse
 import subprocess
@@ -19,7 +19,7 @@ from tqdm import trange
 
 import timm_rope_vit
 
-PRETRAINED = "swin_relbias_tiny.ms_hf_in1k"
+PRETRAINED = "vit_rope_axial_small.augreg_distilled"
 SIZES, STEPS, BATCH = (16, 20, 24), 1000, 48  # training at several sizes keeps accuracy at others
 FOLDER = Path("output/digits")
 
@@ -37,13 +37,13 @@ def digits() -> list[Tensor]:
 
 @torch.no_grad()
 def name_a_photo() -> None:
-    print(f"1. {PRETRAINED}, Microsoft's weights, on one photo of a Chinese pavilion at three shapes", flush=True)
+    print(f"1. {PRETRAINED}, our own weights, on one photo of a Chinese pavilion at three shapes", flush=True)
     if not sys.stderr.isatty():
         disable_progress_bars()
     try:  # without a network this fails at once, where timm's download retries for most of a minute
         snapshot_download(timm.get_pretrained_cfg(PRETRAINED).hf_hub_id, allow_patterns="model.safetensors")
     except OSError:
-        print("   Skipped: the weights (114 MB) come from the Hugging Face Hub, which cannot be reached.")
+        print("   Skipped: the weights (88 MB) come from the Hugging Face Hub, which cannot be reached.")
         return
     model = timm.create_model(PRETRAINED, pretrained=True).eval()
     photo, classes = Image.fromarray(load_sample_image("china.jpg")), timm.data.ImageNetInfo()

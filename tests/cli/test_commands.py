@@ -56,6 +56,24 @@ def test_run_registers_the_models_and_hides_the_checkouts_timm(tmp_path):
     assert run(COMMAND, "run", tmp_path / "script.py", "--help", "vit_relbias_tiny").split() == ["True", "--help"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "has_gpu", "device"),
+    [("", False, "cpu"), ("", True, "cuda"), ("--device mps", False, "mps"), ("-c own.yaml", False, "cuda")],
+)
+def test_timms_scripts_get_the_cpu_only_if_nothing_else_is_there_or_chosen(
+    cli, tmp_path, monkeypatch, flags, has_gpu, device
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["timm-rope-vit"])
+    monkeypatch.setattr("torch.cuda.is_available", lambda: has_gpu)
+    Path("own.yaml").write_text("device: xla")  # train.py would make this its default
+    Path("train.py").write_text(
+        "import argparse; parser = argparse.ArgumentParser(); parser.add_argument('--device', default='cuda')\n"
+        "print(parser.parse_known_args()[0].device)"
+    )
+    assert cli("run", "train.py", *flags.split())[1] == f"{device}\n"
+
+
 def test_list_shows_sizes_weights_and_licences(cli):
     rows = [line.split() for line in cli("list", "relbias_tiny")[1].splitlines()]
     assert ["swin_relbias_tiny", "28.3M", "ms_in1k", "mit"] in rows

@@ -44,6 +44,25 @@ _COMMANDS = {
     "attention": attention,
 }
 
+_ROUTES = """\
+Make, score and share image models that take any size. `timm-rope-vit COMMAND --help` explains each command.
+
+From photos, in one folder per class, to a classifier:
+  timm-rope-vit prepare photos data
+  timm-rope-vit fit data data-fit
+  timm-rope-vit evaluate data-fit data --html report.html
+  timm-rope-vit predict data-fit photo.jpg
+
+From a few images, and masks of the same names, to a segmenter:
+  timm-rope-vit prepare images painted --masks masks
+  timm-rope-vit fit painted segmenter
+  timm-rope-vit evaluate segmenter painted
+  timm-rope-vit predict segmenter new --out predicted
+
+To share either, after `hf auth login`:
+  timm-rope-vit push segmenter USER/REPO
+"""
+
 
 class _Version(argparse.Action):
     """argparse's own action would look the version up on every run, also in a checkout that is not installed."""
@@ -54,9 +73,11 @@ class _Version(argparse.Action):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="timm-rope-vit", description="Train, convert, share and inspect RoPE models.")
+    parser = argparse.ArgumentParser(
+        prog="timm-rope-vit", description=_ROUTES, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the package's version")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     args = parser.parse_args(argv)

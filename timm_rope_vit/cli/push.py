@@ -1,4 +1,4 @@
-"""Upload a folder from `export` or `convert` to the Hugging Face Hub."""
+"""Upload a model's folder, such as one from `fit` or `export`, to the Hugging Face Hub."""
 
 import argparse
 import sys
@@ -6,8 +6,8 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("repo", metavar="USER/REPO")
+    parser.add_argument("folder", type=Path, help="the model's folder")
+    parser.add_argument("repo", metavar="USER/REPO", help="the repository; log in first with `hf auth login`")
     add_options(parser)
 
 

@@ -1,9 +1,11 @@
-"""Run one of timm's scripts, unmodified, with these models registered."""
+"""Run one of timm's scripts, unmodified, with these models registered, and on the CPU if there is no GPU."""
 
 import argparse
 import runpy
 import sys
 from pathlib import Path
+
+_SCRIPTS_WITH_A_DEVICE = ("train.py", "validate.py", "inference.py", "benchmark.py")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     from timm_rope_vit.system.downloads import DownloadError, explained_downloads  # the import registers the models
 
     # Unlike `python SCRIPT`, this keeps the checkout off sys.path, so the script gets the installed timm.
-    sys.argv = [str(args.script), *args.arguments]
+    sys.argv = [str(args.script), *_default_device(args.script, args.arguments), *args.arguments]
     try:
         with explained_downloads():
             runpy.run_path(str(args.script), run_name="__main__")
@@ -35,3 +37,16 @@ def run(args: argparse.Namespace) -> int:
         print("`timm-rope-vit prepare --model` prints the commands for a folder or other weights.", file=sys.stderr)
         return 1
     return 0
+
+
+def _default_device(script: Path, arguments: list[str]) -> list[str]:
+    """timm's scripts assume CUDA. A later --device wins over these flags, but a config's would not."""
+    import torch
+    import yaml
+
+    if script.name not in _SCRIPTS_WITH_A_DEVICE or torch.cuda.is_available():
+        return []
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("-c", "--config", type=Path)
+    config = parser.parse_known_args(arguments)[0].config
+    return [] if config and "device" in yaml.safe_load(config.read_bytes()) else ["--device", "cpu"]

@@ -79,7 +79,7 @@ def _train_head(model: VisionTransformer, table: PaintedPatches, steps: int) -> 
     assert model.pixel_head is not None
     if not len(table.painted):
         raise ValueError("Nothing is painted in the training masks. Run `timm-rope-vit prepare` again.")
-    head = torch.nn.ModuleList([model.pixel_head, model.head]).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    head = torch.nn.ModuleList([model.pixel_head, model.head]).to(memory_format=torch.channels_last)
     is_fused = table.features.device.type in ("cpu", "cuda")
     optimizer = torch.optim.AdamW(head.parameters(), weight_decay=_WEIGHT_DECAY, fused=is_fused)
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, _PEAK_RATE, steps, pct_start=_WARM_UP_SHARE)

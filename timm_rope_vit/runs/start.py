@@ -55,8 +55,6 @@ def next_steps(source: str | None, data: Prepared, folder: Path) -> list[Step]:
 
     flags: list[object] = ["-c", files("timm_rope_vit.configs") / "finetune_fitted.yaml"]
     flags += ["--model", f"local-dir:{fitted}", *_data_flags(data, folder), "--experiment", name]
-    if not torch.cuda.is_available():
-        flags += ["--device", "cpu"]
     fit = _command("fit", folder, fitted, *(["--model", source] if source else []))
     train = f"timm-rope-vit run {shell.path_under('TIMM', 'train.py')} {shell.join(flags)}"
     export = _command("export", _RUNS / name, tuned)
