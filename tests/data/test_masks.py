@@ -65,6 +65,16 @@ def test_stray_colours_become_no_classes(prepare, damage, colours):
         assert (classes == truth[name]).mean() > 0.93
 
 
+@pytest.mark.parametrize(
+    ("greys", "names"), [(([0, 127, 255], [0, 128, 255]), "0 127 255"), (([41, 81, 82], [41, 81, 82]), "41 81 82")]
+)
+def test_adjacent_greys_are_one_class_unless_they_share_a_mask(prepare, greys, names):
+    for seeds, values in zip(([0, 1], [2]), np.uint8(greys), strict=True):
+        paint(HERE, seeds, lambda classes, stem, values=values: Image.fromarray(values[classes]).save(f"{stem}.png"))
+    assert prepare()[0] == 0
+    assert read_classes(DATA) == names.split()
+
+
 def test_a_line_one_pixel_wide_is_a_class(prepare):
     def with_a_crack(classes, stem):
         colours = COLOURS[classes]
@@ -104,6 +114,7 @@ def test_a_mask_follows_its_photos_rotation(prepare, orientation, painted_on):
         ("index", "value,name\n0,grass\n1,disc\n2,bar é\n"),
         ("palette", "\ufeffgrass;0\r\ndisc;1\r\nbar é;2\r\n"),
         ("palette", "name,r,g,b\ngrass,0,0,0\ndisc,200,30,40\nbar é,20,90,250\n"),
+        ("palette", "B,G,R,name\n0,0,0,grass\n40.0,30.0,200.0,disc\n250,90,20,bar é\n"),
         ("palette", "grass\t#000000\ndisc\t#C81E28\nbar é\t#145AFA\n"),
     ],
 )

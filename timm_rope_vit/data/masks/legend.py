@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from ..source.sheets import Row, is_workbook, readings_of_text, visible_sheets
 from .paints import UNPAINTED, Census, Paint, meant_keys, paint_of, parse_paint
 
 _PAINT = re.compile(r"#[0-9a-fA-F]{6}|\b\d+[,;\s]+\d+[,;\s]+\d+\b|\d+")
+_CHANNEL_HEADINGS = (("r", "g", "b"), ("red", "green", "blue"))
 _MIN_MEANT_SHARE = 0.2  # of the pixels; JPEG leaves a mask more, and a photo has less
 
 
@@ -27,15 +28,28 @@ def read_names(tables: Iterable[Path]) -> dict[Paint, str]:
 def _names_in(table: Path) -> dict[Paint, str]:
     """Each row holds a name, and a value or a colour, in any order. Other rows, such as headings, mean nothing."""
     readings = visible_sheets(table).values() if is_workbook(table) else readings_of_text(table)
-    names = max((dict(filter(None, map(_named_paint, rows))) for rows in readings), key=len, default={})
+    named_paints = (map(_named_paint, _with_rgb_last(rows)) for rows in readings)
+    names = max((dict(filter(None, rows)) for rows in named_paints), key=len, default={})
     if not names:
         raise ValueError(f"{table} names no class. Give rows such as `road,1`, `road,#804080` or `road,128,64,128`.")
     return names
 
 
-def _named_paint(row: Row) -> tuple[Paint, str] | None:
-    paints = [cell.strip("()[] ") for cell in row if _PAINT.fullmatch(cell.strip("()[] "))]
-    words = [cell for cell in row if cell and cell.strip("()[] ") not in paints]
+def _with_rgb_last(rows: Iterable[Row]) -> Iterator[list[str]]:
+    """Headings may give the channels in another order, as OpenCV's b, g, r."""
+    channels: list[int] = []
+    for row in rows:
+        headings = [cell.casefold() for cell in row]
+        if words := next((words for words in _CHANNEL_HEADINGS if set(words) <= set(headings)), None):
+            channels = list(map(headings.index, words))
+        others = [cell for column, cell in enumerate(row) if column not in channels]
+        yield others + [row[column] for column in channels if column < len(row)]
+
+
+def _named_paint(row: Sequence[str]) -> tuple[Paint, str] | None:
+    bare_cells = {cell: cell.strip("()[] ").removesuffix(".0") for cell in row}
+    paints = [bare_cells[cell] for cell in row if _PAINT.fullmatch(bare_cells[cell])]
+    words = [cell for cell in row if cell and bare_cells[cell] not in paints]
     if not paints or not words:
         return None
     numbers = [number for cell in paints if cell[0] != "#" for number in re.findall(r"\d+", cell)]

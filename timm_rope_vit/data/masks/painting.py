@@ -51,15 +51,14 @@ def read_painting(pairs: Sequence[Pair], entries: Sequence[Entry], reading: Read
         keys, indices = read_mask(masks[photo], photo)
         return Census.of(keys), indices
 
-    total, keys_in, palettes, failures = Census(Counter(), Counter()), {}, [], []
+    total, keys_in, palettes, failures = Census(Counter(), Counter(), set()), {}, [], []
     for photo, job in in_threads(survey, list(sizes), "Reading masks"):
         try:
             census, indices = job.result()
         except UnreadableImageError as error:
             failures.append(str(error))
             continue
-        total.pixels.update(census.pixels)
-        total.inner_pixels.update(census.inner_pixels)
+        total.add(census)
         keys_in[photo] = np.array(list(census.pixels.items()), np.int64).reshape(-1, 2)
         palettes.append(indices)
     if failures:

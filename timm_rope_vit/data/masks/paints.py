@@ -19,6 +19,7 @@ _MIN_SHARE_OF_THIN = 0.02
 _MAX_INDEX = 64  # a mask whose values lie below this counts its classes, and was never smoothed
 _MAX_CLEAN_THIN = 8  # more thin colours come from smoothing or from JPEG
 _MOST_VARIANTS = 2048
+_ROUNDING = 2  # just over one level in every channel
 _NEAR, _REACH = 24, 64  # distances in RGB: of one paint's variants, and of the strays that still count as it
 
 
@@ -74,10 +75,11 @@ def paint_of(key: int, index: int | None = None) -> Paint:
 
 
 class Census(NamedTuple):
-    """How many pixels each key has, and how many of those lie inside an area of it."""
+    """How many pixels each key has, how many of those lie inside an area of it, and which keys' areas share a mask."""
 
     pixels: Counter[int]
     inner_pixels: Counter[int]
+    companies: set[frozenset[int]]
 
     @classmethod
     def of(cls, keys: np.ndarray) -> "Census":
@@ -85,12 +87,17 @@ class Census(NamedTuple):
         is_inner = np.ones(centre.shape, bool)
         for neighbour in (keys[:-2, 1:-1], keys[2:, 1:-1], keys[1:-1, :-2], keys[1:-1, 2:]):
             is_inner &= centre == neighbour
-        return cls(_counts(keys), _counts(centre[is_inner]))
+        inner_pixels = _counts(centre[is_inner])
+        return cls(_counts(keys), inner_pixels, {frozenset(inner_pixels)})
+
+    def add(self, other: "Census") -> None:
+        for own, theirs in zip(self, other, strict=True):
+            own.update(theirs)  # type: ignore[attr-defined]
 
 
 def meant_keys(census: Census, named: Collection[int]) -> list[int]:
     """The keys that someone painted, as opposed to those that smoothing or JPEG left. `named` ones always are."""
-    pixels, inner_pixels = census
+    pixels, inner_pixels, _ = census
     frequent = [key for key, count in pixels.most_common() if count >= _MIN_PIXELS]
     meant = [key for key in named if key in pixels]
     if _are_indices(frequent):
@@ -100,7 +107,7 @@ def meant_keys(census: Census, named: Collection[int]) -> list[int]:
     is_noisy, thin_pixels = len(thin) > _MAX_CLEAN_THIN, sum(pixels[key] for key in thin)
     for key in areas:
         is_variant = is_noisy and meant and _distances([key], meant).min() <= _NEAR
-        if key not in meant and not is_variant:
+        if key not in meant and not is_variant and not any(_is_rounded(key, own, census) for own in meant):
             meant.append(key)
     lines = [key for key in frequent if key in thin and pixels[key] >= _MIN_SHARE_OF_THIN * thin_pixels]
     may_be_blends = is_noisy or len(lines) > 1
@@ -118,6 +125,12 @@ def _scattered(pixels: Counter[int], least: float) -> list[int]:
     keys, counts = zip(*pixels.most_common(_MOST_VARIANTS), strict=True)
     totals = (_distances(keys, keys) <= _NEAR) @ np.array(counts)
     return [key for key, total in zip(keys, totals, strict=True) if total >= max(least, _MIN_PIXELS)]
+
+
+def _is_rounded(key: int, other: int, census: Census) -> bool:
+    """Programs round differently, so grey is 127 in one mask and 128 in the next. Two classes would share a mask."""
+    is_adjacent = _distances([key], [other]).item() < _ROUNDING
+    return is_adjacent and not any({key, other} <= company for company in census.companies)
 
 
 def classes_of(keys: np.ndarray, paints: Sequence[Paint], ignored: Sequence[Paint] = ()) -> np.ndarray:
