@@ -1,6 +1,5 @@
 """From a prepared folder to a segmenter: run a frozen backbone once, and train a pixel head on crops."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -28,7 +27,7 @@ MAX_TRAINING_PIXELS = 300_000_000  # each takes 11 bytes with a ViT-S, and twice
 
 _HEAD_CHANS = 24
 _CROPS, _CROP_PATCHES = 12, 6
-_STEPS_AT_A_MEGAPIXEL, _FEWEST_STEPS = 250, 200  # the steps grow with the root of the pixels
+_STEPS_AT_A_MEGAPIXEL, _FEWEST_STEPS = 650, 200  # the steps grow with the fourth root of the pixels
 _PEAK_RATE, _WEIGHT_DECAY, _WARM_UP_SHARE = 4e-3, 0.05, 0.1
 _JITTER = 0.2  # of contrast and brightness, in the standard deviations of normalised pixels
 
@@ -71,7 +70,7 @@ def _steps_for(samples: Sequence[Sample], data: Path) -> int:
             f"fit takes up to {MAX_TRAINING_PIXELS:,} pixels of training images, but {data} has {pixels:,}. "
             "Prepare some tens of varied images, or crop them to what is painted."
         )
-    return max(round(_STEPS_AT_A_MEGAPIXEL * math.sqrt(pixels / 1e6)), _FEWEST_STEPS)
+    return max(round(_STEPS_AT_A_MEGAPIXEL * (pixels / 1e6) ** 0.25), _FEWEST_STEPS)
 
 
 @torch.enable_grad()
