@@ -3,6 +3,9 @@
 A SET is a folder with one subfolder of photos per class, at any depth. Each class gives SHOTS photos to `prepare`, and
 others to two parts that no route sees: "choice", for choosing defaults, and "test", for reporting. The routes run the
 commands that `prepare` prints, so TIMM must name a clone of timm. Finished runs are kept in WORK, and not repeated.
+
+The manual's sets are photos from these GitHub repositories: nairshanker/Final_RICEproject_ImageRecognition_flowers,
+marcusklasson/GroceryStoreDataset (six kinds of fruit), palewithout/RSSCN7 and congduytran12/Trash-Classification-.
 """
 
 import argparse

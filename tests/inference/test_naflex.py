@@ -97,7 +97,7 @@ def test_predict_and_the_cards_code_give_the_outputs_that_train_py_scored(train,
 
 
 def test_channels_first_patches_get_a_warning_before_training_and_at_export(train, cli, monkeypatch):
-    monkeypatch.setattr("sys.argv", [])  # the launcher replaces it
+    monkeypatch.setattr("sys.argv", ["timm-rope-vit"])  # the launcher replaces it
     Path("train.py").write_text("print('trained')")
     assert cli("run", "train.py", "--naflex-loader") == (0, "trained\n", "")
     code, out, err = cli("run", "train.py", "--naflex-loader", "--naflex-patchify-channels-first")

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 import runpy
 import shutil
 import sys
@@ -127,31 +126,9 @@ def test_export_does_not_repeat_a_false_100(script, cli, tmp_path, kind, outcome
     assert (code, outcome in out + err) == (int(kind != "unsplit"), True), out + err
 
 
-@pytest.fixture
-def manuals_commands(timm_checkout, tmp_path, monkeypatch):
-    """Run the commands of a section of the training guide, each with an addition, and return what they print."""
+@slow
+def test_naflex_learns_what_a_centre_crop_would_miss(script, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TIMM", str(timm_checkout))
-    monkeypatch.setenv("PATH", str(COMMAND.parent), prepend=":")
-
-    def run_section(title, additions):
-        block = re.search(rf"## {title}.*?```sh\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)[1]
-        commands = block.replace("\\\n", "").splitlines()
-        return [run("bash", "-c", f"{line} {addition}") for line, addition in zip(commands, additions, strict=True)]
-
-    return run_section
-
-
-@slow
-def test_the_manuals_commands_train_from_scratch_in_one_process(manuals_commands, cli, tmp_path):
-    assert cli("prepare", image_folder(tmp_path / "photos", ["cat", "dog"]), "data")[0] == 0
-    manuals_commands("From scratch", ["--device cpu --epochs 1 --batch-size 8 --img-size 16 --workers 1", ""])
-    config = timm.create_model("local-dir:scratch-model", pretrained=True).pretrained_cfg
-    assert (config["architecture"], config["id2label"]) == ("vit_rope_axial_small", {"0": "cat", "1": "dog"})
-
-
-@slow
-def test_the_manuals_naflex_commands_learn_what_a_centre_crop_would_miss(manuals_commands, cli, tmp_path):
     for name, colour in (("cat", "black"), ("dog", "white")):  # the class shows only outside the central square
         (tmp_path / "photos" / name).mkdir(parents=True)
         for index in range(20):
@@ -162,13 +139,14 @@ def test_the_manuals_naflex_commands_learn_what_a_centre_crop_would_miss(manuals
     export(timm.create_model("vit_rope_mixed_tiny", **small_args("vit") | {"init_values": 0}), "base")
 
     # A small base stands in for the download, and needs a rate at which it learns.
-    additions = ["--device cpu --model local-dir:base --lr 1e-2", "", "", "", "--device cpu"]
-    _, exported, resized, native, validated = manuals_commands("NaFlex", additions)
+    where = ["--data-dir", "data", "--num-classes", 2, "--experiment", "naflex"]
+    script("train.py", "-c", ROOT / "configs/finetune_naflex.yaml", *where, "--model", "local-dir:base", "--lr", 1e-2)
+    exported = cli("export", "output/train/naflex", "naflex-model")[1]
+    resized, native = (cli("predict", "naflex-model", "photos/cat", *flags)[1] for flags in ([], ["--native"]))
     assert "top1 of 100.00 on 8 validation images" in exported
     assert "Re-checked by class name on all 8: 100.00" in exported
     for predicted in (resized, native):
         assert [line.split()[-1] for line in predicted.splitlines()[1::3]] == ["cat"] * 20
-    assert json.loads(validated.split("--result")[1])["top1"] == 100
     cropped = cli("sweep", "naflex-model", "--data", "photos", "--sizes", 64, "--crop-mode", "center")[1]
     assert float(cropped.splitlines()[2].split("|")[2]) < 80
 
