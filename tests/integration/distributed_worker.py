@@ -1,7 +1,9 @@
 """Run under torchrun with two processes: DDP and FSDP2 must give one process's gradients."""
 
 import copy
+import os
 import re
+import sys
 
 import pytest
 import torch
@@ -61,4 +63,6 @@ for name in ("vit_rope_mixed_tiny", "swin_rope_mixed_tiny"):
         angles_of(fully_shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16)))
     if dist.get_rank() == 0:
         print("exact:", name)
-dist.destroy_process_group()
+dist.barrier()
+sys.stdout.flush()
+os._exit(0)  # gloo's threads may still be freeing tensors, which aborts an interpreter that is shutting down
