@@ -20,17 +20,17 @@ print(json.dumps([model.pretrained_cfg["label_names"][index] for index in model(
 
 
 def write_download(root):
-    """Crops of two photos, as an archive unpacks. The test crops share no pixel with the training ones."""
+    """Crops of two photos' subjects, as an archive unpacks. The test crops share no pixel with the training ones."""
     draw, on_its_side = random.Random(0), Image.Exif()
     on_its_side[ExifTags.Base.Orientation] = 6
     for name, file in (("temple garden", "china.jpg"), ("fleur d'été", "flower.jpg")):
         photo = Image.fromarray(load_sample_image(file))
-        for split, lefts in (("training_set", range(160)), ("test_set", range(320, 480))):
+        for split, tops in (("training_set", range(20, 60)), ("test_set", range(220, 260))):
             folder = root / "archive (1)" / split / split / name
             folder.mkdir(parents=True)
             (folder / "Thumbs.db").write_bytes(b"\0")
             for index in range(8):
-                left, top = draw.choice(lefts), draw.randrange(60, 240)
+                left, top = draw.randrange(100, 300), draw.choice(tops)
                 crop = photo.crop((left, top, left + 160, top + 160))
                 if split == "training_set" and index % 2:
                     crop.transpose(Image.Transpose.ROTATE_90).save(folder / f"{index}.JPG", exif=on_its_side)
