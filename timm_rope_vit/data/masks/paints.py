@@ -91,8 +91,9 @@ class Census(NamedTuple):
         return cls(_counts(keys), inner_pixels, {frozenset(inner_pixels)})
 
     def add(self, other: "Census") -> None:
-        for own, theirs in zip(self, other, strict=True):
-            own.update(theirs)  # type: ignore[attr-defined]
+        self.pixels.update(other.pixels)
+        self.inner_pixels.update(other.inner_pixels)
+        self.companies.update(other.companies)
 
 
 def meant_keys(census: Census, named: Collection[int]) -> list[int]:
