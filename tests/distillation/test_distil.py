@@ -1,5 +1,6 @@
 import random
 import re
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,10 +15,11 @@ from support import small
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
+import timm_rope_vit
 from timm_rope_vit import convert, distil, export
 from timm_rope_vit.data.crops import Crops, hold_out
 from timm_rope_vit.distillation import resuming
-from timm_rope_vit.distillation.batches import Batch, Canvas, cut_batches, plain_batches
+from timm_rope_vit.distillation.batches import Batch, Shape, cut_batches, own_shape, plain_batches
 from timm_rope_vit.distillation.rope_fit import _add_waves, _amplitudes, _sort_channels
 from timm_rope_vit.distillation.table_fit import fit_tables
 from timm_rope_vit.formats.notes import read_note
@@ -95,6 +97,7 @@ def test_a_table_that_is_made_of_ropes_waves_is_reproduced():
         (lambda: plain_vit(class_token=False, global_pool="map", pre_norm=True), {}, {"rel_bias": "table"}),
         (lambda: plain_vit(num_classes=1), {"rope": "axial"}, {"rel_bias": "none", "rope_theta": 100}),
         (plain_vit, {"rope": "mixed", "window_size": 0}, {"abs_pos": False, "window_size": 0}),
+        (plain_vit, {"size_range": (8, 24), "rel_bias": "table"}, {"rope": "none", "coords": "rescaled"}),
         (plain_vit, {"abs_pos": True, "in_chans": 2}, {"in_chans": 2, "rel_bias": "none"}),
         (plain_vit, {"in_chans": 5, "patch_size": (2, 4, 4)}, {"in_chans": 5, "patch_size": (2, 4, 4)}),
         (lambda: small("swin_relbias_tiny"), {"window_size": 1, "rope": "axial"}, {"rope": "axial"}),
@@ -110,6 +113,24 @@ def test_any_source_and_request_gains_agreement(source, options, expected):
     assert expected.items() <= model_arguments(model).items()
     assert_close(source.state_dict(), untouched, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_training_at_many_sizes_gives_an_ordinary_model_that_follows_its_source_at_each():
+    source, photos = convert(plain_vit()), [SCAN.rotate(angle) for angle in range(0, 360, 9)]
+    model = distil(source, photos, size_range=(8, 40), steps=120)
+    assert {"rope": "axial", "coords": "rescaled", "abs_pos": False}.items() <= model_arguments(model).items()
+    assert "At 40 px, the cosine" in read_note(model.pretrained_cfg, "distilled")
+    rebuilt = timm.create_model(model.pretrained_cfg["architecture"], **model_arguments(model)).eval()
+    rebuilt.load_state_dict(model.state_dict())
+
+    def logits(model, size):
+        transform = timm.data.create_transform(size, crop_pct=1.0, crop_mode="squash", mean=[0.5] * 3, std=[0.5] * 3)
+        return model(torch.stack([transform(SCAN.rotate(angle)) for angle in range(4, 360, 20)]))
+
+    untrained = distil(source, photos, size_range=(8, 40), steps=1)
+    for size in ((3, 8, 8), (3, 24, 48), (3, 40, 40)):
+        errors = [(logits(own, size) - logits(source, (3, 16, 16))).norm() for own in (rebuilt, untrained)]
+        assert errors[0] < 0.8 * errors[1], size
 
 
 def test_the_command_writes_an_ordinary_model_whose_card_says_so(cli, tmp_path):
@@ -151,15 +172,17 @@ def test_an_accelerator_is_fed_in_order_without_other_processes(monkeypatch):
     teacher, moved = convert(plain_vit()).to("meta"), []
     to = torch.Tensor.to
     monkeypatch.setattr(torch.Tensor, "to", lambda pixels, device: moved.append(pixels) or to(pixels, device))
-    crops = SimpleNamespace(cut=lambda number, size: torch.full((3, *size), number, dtype=torch.uint8))
-    batches = [*plain_batches(41, 2), Batch(range(50, 54), Canvas(2, 3, side_by_side=2))]
-    assert [images.shape for images in cut_batches(crops, batches, teacher)][-2:] == [(1, 3, 16, 16), (2, 3, 24, 64)]
-    assert [pixels[:, 0, 0, 0].tolist() for pixels in moved if pixels.is_cpu] == [
-        [n, n + 1] for n in range(0, 40, 2)
-    ] + [[40], [50, 52]]
+    crops = SimpleNamespace(cut=lambda number, *sizes: [torch.full((3, *size), number).byte() for size in sizes])
+    batches = [*plain_batches(41, 2, own_shape(teacher)), Batch(range(50, 54), Shape((24, 32), (8, 8), side_by_side=2))]
+    *_, plain, joined = cut_batches(crops, batches, teacher)
+    assert [images.shape for images in (*plain, *joined)] == [(1, 3, 16, 16)] * 2 + [(2, 3, 24, 64), (2, 3, 8, 16)]
+    firsts = [pixels[:, 0, 0, 0].tolist() for pixels in moved if pixels.is_cpu]
+    assert firsts[::2] == firsts[1::2] == [[n, n + 1] for n in range(0, 40, 2)] + [[40], [50, 52]]
 
 
-def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
+@pytest.mark.parametrize("size_range", [None, (8, 32)])
+def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch, size_range):
+    distil = partial(timm_rope_vit.distil, size_range=size_range)
     source, file = plain_vit(), tmp_path / "run.safetensors"
     expected, save, steps = distil(source, SCAN, steps=6), resuming.SavedRun.save_if_due, []
 
@@ -193,8 +216,8 @@ def test_no_training_crop_shows_what_is_held_out(photos, seed, tmp_path):
         pixels = np.zeros((min(size), max(size), 3), np.uint8)
         pixels[:, int(region.start * 160) + 8 * (photos == 1) :] = 255  # resampling reads a little past an edge
         Image.fromarray(pixels if size[0] > size[1] else pixels.swapaxes(0, 1)).save(region.file)
-    assert not any(Crops(train, 3, seed).cut(index, (16, 16)).any() for index in range(50))
-    assert any(Crops(held_out, 3, seed).cut(index, (16, 16)).any() for index in range(10))
+    assert not any(Crops(train, 3, seed).cut(index, (16, 16))[0].any() for index in range(50))
+    assert any(Crops(held_out, 3, seed).cut(index, (16, 16))[0].any() for index in range(10))
 
 
 def test_a_damaged_photo_costs_only_itself_and_a_scan_is_decoded_once(tmp_path, monkeypatch):
@@ -207,7 +230,7 @@ def test_a_damaged_photo_costs_only_itself_and_a_scan_is_decoded_once(tmp_path, 
     crops = Crops(train, 3, seed=0)
     monkeypatch.delattr("timm_rope_vit.data.crops.read_image")
     assert sorted(region.file for region in train) == files[:2]
-    assert all(crops.cut(index, (16, 16)).any() for index in range(6))
+    assert all(crops.cut(index, (16, 16))[0].any() for index in range(6))
 
 
 @pytest.mark.parametrize(
@@ -217,6 +240,8 @@ def test_a_damaged_photo_costs_only_itself_and_a_scan_is_decoded_once(tmp_path, 
         ([], {}, "there are 0"),
         ([torch.zeros(3, 64, 64)], {}, "one is a Tensor"),
         (SCAN, {"steps": 0}, "must be positive"),
+        (SCAN, {"size_range": (64, 32)}, "the smallest side and then the largest"),
+        (SCAN, {"size_range": 64}, "the smallest side and then the largest"),
         (SCAN, {"abs_pos": True}, "Ask for a change"),
         (SCAN, {"patch_size": (2, 4)}, "inflates an image model"),
     ],

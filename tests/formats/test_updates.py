@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from timm_rope_vit import convert, distil
 from timm_rope_vit.distillation.batches import Canvas
-from timm_rope_vit.distillation.low_rank import update_of
+from timm_rope_vit.distillation.low_rank import merge_updates, update_of
 from timm_rope_vit.distillation.training import Recipe
 from timm_rope_vit.formats.updates import needs_update, save_update, with_update
 
@@ -34,12 +34,21 @@ def test_the_merged_weights_are_the_trained_ones(made):
     assert_close(source, untouched, rtol=0, atol=0)
     assert needs_update(source) and not needs_update(merged) and not needs_update(source | merged)
 
-    keys = {key.replace(".parametrizations.weight.original", ".weight") for key in student.state_dict()}
-    assert merged.keys() == {key for key in keys if "parametrizations" not in key}
-    for key, tensor in merged.items():
-        layer, _, name = key.rpartition(".")
-        trained = getattr(student.get_submodule(layer), name)
-        assert (tensor - trained).norm() <= 0.02 * (trained - source.get(key, 0)).norm(), key
+    images = torch.randn(2, 3, 16, 24)
+    expected = student(images)
+    merge_updates(student)
+    assert_close(student(images), expected, rtol=0, atol=1e-4)
+    assert merged.keys() == student.state_dict().keys()
+    for key, trained in student.state_dict().items():
+        assert (merged[key] - trained).norm() <= 0.02 * (trained - source.get(key, 0)).norm(), key
+
+
+def test_a_run_goes_on_from_a_saved_update(tmp_path):
+    source, file, images = convert(plain_vit()), tmp_path / "update.safetensors", torch.randn(2, 3, 16, 16)
+    first = distil(source, SCAN, steps=6, recipe=RECIPE, rope="axial")
+    save_update(update_of(first, source.state_dict()), source.state_dict(), "me/source", file)
+    second = distil(source, SCAN, steps=1, recipe=Recipe(rank=2, rates={"": 0.0}, start=file), rope="axial")
+    assert_close(second(images), first(images), rtol=0, atol=0.02)
 
 
 def test_a_matrix_follows_the_formats_formula(made):

@@ -6,7 +6,7 @@ from pathlib import Path
 from . import convert
 from .arguments import MODEL_HELP, add_device, check_is_not_the_source, positive, size
 
-_SETTINGS = ("img_size", "steps", "batch_size", "device", "seed")
+_SETTINGS = ("img_size", "size_range", "steps", "batch_size", "device", "seed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("photos", help="a folder of images like those that the model will see, or one large image")
     parser.add_argument("out", type=Path, help="the folder to write; to resume a run, repeat its command")
     parser.add_argument("--img-size", type=size, help="the size of the crops (default: the source's, or 16 patches)")
-    parser.add_argument("--steps", type=positive, default=500, help="default: %(default)s")
+    parser.add_argument(
+        "--size-range",
+        type=positive,
+        nargs=2,
+        metavar=("SMALLEST", "LARGEST"),
+        help="train the copy to be right at all sizes and shapes between these sides, such as 96 512",
+    )
+    parser.add_argument("--steps", type=positive, help="default: 500, or 1,500 with --size-range")
     parser.add_argument("--batch-size", type=positive, default=4, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="decides the crops (default: %(default)s)")
     add_device(parser)

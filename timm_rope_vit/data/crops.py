@@ -92,15 +92,15 @@ def _scans_that_fit(pixels_of: dict[str, int]) -> set[str]:
 
 
 class Crops:
-    """Crops at every scale, from an enlarged detail to a region's whole width."""
+    """Crops at every scale, from an enlarged detail to, most often, a region's whole width."""
 
     def __init__(self, regions: Sequence[Region], channels: int, seed: int) -> None:
         self.regions, self.channels, self.seed = regions, channels, seed
         self._kept = {region: self._read(region) for region in regions if region.is_kept}
 
-    def cut(self, index: int, size: Sequence[int]) -> Tensor:
-        """(channels, height, width) in 8 bits."""
-        height, width = size
+    def cut(self, index: int, *sizes: Sequence[int]) -> list[Tensor]:
+        """One crop, with the shape of the first size, at each of them: (channels, height, width) in 8 bits."""
+        height, width = sizes[0]
         region, draw = self.regions[index % len(self.regions)], random.Random(f"{self.seed} {index}")
         image = self._kept[region] if region.is_kept else self._read(region)
         left, top, right, bottom = 0.0, 0.0, float(image.width), float(image.height)
@@ -109,11 +109,13 @@ class Crops:
         else:
             top, bottom = region.start * bottom, region.end * bottom
         largest = min((right - left) / width, (bottom - top) / height)
-        scale = math.exp(draw.uniform(math.log(min(1 / _MAX_ZOOM, largest)), math.log(largest)))
+        finest = math.sqrt(max(map(math.prod, sizes)) / (height * width)) / _MAX_ZOOM
+        low, high = math.log(min(finest, largest)), math.log(largest)
+        scale = math.exp(draw.triangular(low, high, high))
         left, top = draw.uniform(left, right - scale * width), draw.uniform(top, bottom - scale * height)
         box = max(left, 0), max(top, 0), min(left + scale * width, right), min(top + scale * height, bottom)
-        crop = image.resize((width, height), Image.Resampling.BICUBIC, box)
-        return pil_to_tensor(crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if draw.random() < 0.5 else crop)
+        crops = [pil_to_tensor(image.resize((w, h), Image.Resampling.BICUBIC, box)) for h, w in sizes]
+        return [crop.flip(-1) for crop in crops] if draw.random() < 0.5 else crops
 
     def _read(self, region: Region) -> Image.Image:
         return read_image(region.file, self.channels, region.white_level)

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,15 @@ from ..layers.checks import Size
 from ..models.backbone import Backbone
 from ..system.devices import usable_device
 from .agreement import agreement, lowest_cosine
-from .batches import cut_batches, plain_batches
+from .batches import Shape, cut_batches, own_shape, plain_batches, scaled_shape
 from .progress import announce
 from .resuming import SavedRun
 from .student import new_student, open_teacher, take_later_options
 from .targets import Targets, position_map
-from .training import Recipe, train
+from .training import Recipe, Schedule, train
 
+_STEPS, _STEPS_AT_MANY_SIZES = 500, 1500
+_MAX_SIDE = 2048  # of a crop, whose attention is global
 _HELD_OUT_CROPS = 32
 _MAP_SHARE = 0.25  # of the training crops, which the map of position averages
 _MIN_MAP_CROPS, _MAX_MAP_CROPS = 128, 4096
@@ -36,7 +39,8 @@ def distil(
     images: Photos,
     *,
     img_size: Size | None = None,
-    steps: int = 500,
+    size_range: Sequence[int] | None = None,
+    steps: int | None = None,
     batch_size: int = 4,
     device: str | torch.device = "cpu",
     seed: int = 0,
@@ -55,7 +59,10 @@ def distil(
         images: A folder or a file, or an iterable of those or of Pillow images. One large image is enough.
         img_size: The size of the crops, and so of the training grid. The default is the source's preprocessing,
             but at most 16 x 16 patches for a ViT with no head.
-        steps: Training steps.
+        size_range: The smallest and the largest side in pixels, such as (96, 512), at which the copy is to be right.
+            It then trains on crops of many sizes and shapes, while the source sees each at its own size. A ViT gets
+            axial RoPE, `coords="rescaled"` and no windows.
+        steps: Training steps: by default 500, or 1,500 with `size_range`.
         batch_size: Crops in each step.
         device: Where to train, in bf16 if it has instructions for that. The result is on the CPU, in eval mode.
         seed: Decides the held-out photos, the crops and any new weights.
@@ -63,32 +70,55 @@ def distil(
         recipe: For the script that makes our own weights.
         **options: Those of `convert`. `rope="axial"` or `"mixed"` takes the place of the table.
     """
-    if steps < 1 or batch_size < 1:
-        raise ValueError(f"steps and batch_size must be positive, not {steps} and {batch_size}.")
+    schedule = _checked_schedule(steps, batch_size, size_range)
+    training_crops = schedule.steps * batch_size
     device, recipe = usable_device(device), recipe or Recipe()
     with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
         files = photo_files(images, Path(scratch))
         torch.default_generator.manual_seed(seed)
         teacher = open_teacher(source, img_size).cpu()
         later = take_later_options(teacher, options)
-        student = new_student(teacher, options)
+        student = new_student(teacher, options, any_size=size_range is not None)
         if later:
             convert(student, **later)  # so that a refusal comes before the training
         announce("Reading the photos, and comparing the untrained copy with the source.")
-        regions = hold_out(files, steps * batch_size, teacher.patch_embed.img_size, seed)
+        regions = hold_out(files, training_crops, teacher.patch_embed.img_size, seed)
         crops, held_out = (Crops(own, teacher.in_chans, seed) for own in regions)
         photos = [(Path(region.file).name, Path(region.file).stat().st_size) for region in crops.regions]
         weights = f"{sum(parameter.double().sum() for parameter in teacher.parameters()):.6g}"
-        settings = model_arguments(student), weights, photos, steps, batch_size, seed, recipe
+        settings = model_arguments(student), weights, photos, schedule, seed, recipe
         saved = SavedRun(None if checkpoint is None else Path(checkpoint), settings)
 
-        targets = _targets_for(student.to(device), teacher.to(device), crops, steps * batch_size)
-        checks = plain_batches(_HELD_OUT_CROPS, _SMALL_BATCH)
-        before = agreement(student, targets, cut_batches(held_out, checks, teacher))
-        train(student, targets, crops, steps, batch_size, recipe, saved)
-        after = agreement(student, targets, cut_batches(held_out, checks, teacher))
-        _report(student, targets, before, after)
+        targets = _targets_for(student.to(device), teacher.to(device), crops, training_crops)
+
+        def agreement_at(shape: Shape) -> dict[str, float]:
+            batches = plain_batches(_HELD_OUT_CROPS, _SMALL_BATCH, shape)
+            return agreement(student, targets, cut_batches(held_out, batches, teacher))
+
+        before = agreement_at(own_shape(teacher))
+        train(student, targets, crops, schedule, recipe, saved)
+        at_the_ends = {side: agreement_at(scaled_shape(side, teacher)) for side in size_range or ()}
+        _report(student, targets, before, agreement_at(own_shape(teacher)), at_the_ends)
         return convert(student.cpu(), **later) if later else student.cpu()
+
+
+def _checked_schedule(steps: int | None, batch_size: int, size_range: Sequence[int] | None) -> Schedule:
+    if steps is None:
+        steps = _STEPS if size_range is None else _STEPS_AT_MANY_SIZES
+    if steps < 1 or batch_size < 1:
+        raise ValueError(f"steps and batch_size must be positive, not {steps} and {batch_size}.")
+    if size_range is None:
+        return Schedule(steps, batch_size, None)
+    if (
+        not isinstance(size_range, Sequence)
+        or len(size_range) != 2
+        or not 0 < size_range[0] <= size_range[1] <= _MAX_SIDE
+    ):
+        raise ValueError(
+            f"size_range must be the smallest side and then the largest, up to {_MAX_SIDE:,} px, such as (96, 512). "
+            f"It is {size_range}."
+        )
+    return Schedule(steps, batch_size, tuple(size_range))
 
 
 def _targets_for(student: Backbone, teacher: Backbone, crops: Crops, training_crops: int) -> Targets:
@@ -97,10 +127,17 @@ def _targets_for(student: Backbone, teacher: Backbone, crops: Crops, training_cr
     if teacher.num_classes > 0 or not loses_embedding:
         return Targets(teacher)
     count = min(max(round(_MAP_SHARE * training_crops), _MIN_MAP_CROPS), _MAX_MAP_CROPS)
-    return Targets(teacher, position_map(teacher, cut_batches(crops, plain_batches(count, _SMALL_BATCH), teacher)))
+    batches = cut_batches(crops, plain_batches(count, _SMALL_BATCH, own_shape(teacher)), teacher)
+    return Targets(teacher, position_map(teacher, (views.teacher for views in batches)))
 
 
-def _report(student: Backbone, targets: Targets, before: dict[str, float], after: dict[str, float]) -> None:
+def _report(
+    student: Backbone,
+    targets: Targets,
+    before: dict[str, float],
+    after: dict[str, float],
+    at_sides: dict[int, dict[str, float]],
+) -> None:
     changes = ", ".join(f"the {name} went from {before[name]:.3f} to {after[name]:.3f}" for name in after)
     cosine = lowest_cosine(after)
     if cosine >= _CLOSE_COSINE:
@@ -116,4 +153,6 @@ def _report(student: Backbone, targets: Targets, before: dict[str, float], after
         )
     if targets.position_map is not None:
         changes += ". The source's map of position was taken from its patches first"
+    for side, scores in at_sides.items():
+        changes += f". At {side} px, " + ", ".join(f"the {name} is {score:.3f}" for name, score in scores.items())
     write_note(student.pretrained_cfg, "distilled", f"On {_HELD_OUT_CROPS} held-out crops, {changes}. {verdict}")

@@ -1,29 +1,51 @@
-"""Train a student's matrices through updates of low rank, so that its difference from the teacher is a small file."""
+"""Train a student's matrices through updates of low rank, which cannot overfit a few photos and make a small file."""
+
+from pathlib import Path
 
 import torch
+import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from ..formats.format import State
-from ..formats.updates import updated_matrix
+from ..formats.updates import load_update, updated_matrix
 from ..models.backbone import Backbone, blocks_in
 
-_PARAMETRIZED = ".parametrizations.weight."  # torch's part of the keys, before "original" or "0.up"
+_FACTORS = ("up", "down", "basis")
 
 
-class LowRankUpdate(nn.Module):
-    """A parametrization of a linear layer's weight, which starts by adding nothing."""
+class LowRankLinear(nn.Module):
+    """A frozen matrix and its update, as in `updated_matrix`.
 
-    def __init__(self, weight: Tensor, rank: int, basis: Tensor | None) -> None:
+    The update acts on the activations. That spares the gradient of the whole matrix, a third of a step's work.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, rank: int, basis: Tensor | None) -> None:
         super().__init__()
         outputs, inputs = weight.shape
         bound = inputs**-0.5
+        self.weight, self.bias = nn.Parameter(weight, requires_grad=False), bias
         self.up = nn.Parameter(weight.new_zeros(outputs, rank))
         self.down = nn.Parameter(torch.empty(rank, inputs).uniform_(-bound, bound).to(weight))
         self.basis = None if basis is None else nn.Parameter(basis)
 
-    def forward(self, weight: Tensor) -> Tensor:
-        return updated_matrix(weight, self.up, self.down, self.basis)
+    def forward(self, x: Tensor) -> Tensor:
+        y = F.linear(x, self.weight)
+        if self.basis is not None:
+            heads, head_dim, _ = self.basis.shape
+            qk, v = y.tensor_split([heads * head_dim], dim=-1)
+            qk = rearrange(qk, "image token (head c) -> head (image token) c", head=heads) @ self.basis.mT
+            qk = rearrange(qk, "head (image token) c -> image token (head c)", image=len(x))
+            y = torch.cat((qk, v), dim=-1)
+        return y + F.linear(F.linear(x, self.down), self.up, self.bias)
+
+    @torch.no_grad()
+    def merged(self) -> nn.Linear:
+        outputs, inputs = self.weight.shape
+        linear = nn.Linear(inputs, outputs, device="meta")
+        linear.weight = nn.Parameter(updated_matrix(self.weight, self.up, self.down, self.basis))
+        linear.register_parameter("bias", self.bias)  # type: ignore[arg-type]
+        return linear.train(self.training)
 
 
 @torch.no_grad()
@@ -33,25 +55,42 @@ def limit_rank(student: Backbone, teacher: Backbone, rank: int) -> None:
     student.get_classifier().requires_grad_(False)
     for block, source_block in zip(blocks_in(student), blocks_in(teacher), strict=True):
         for name, layer in list(block.named_modules()):
-            if not isinstance(layer, nn.Linear):
+            if type(layer) is not nn.Linear or ".rel_bias." in name:
                 continue
             source = source_block.get_parameter(f"{name}.weight")
             is_fitted = not torch.equal(layer.weight, source)  # only the fit of RoPE changes a matrix
             basis = _change_of_basis(source, layer.weight, block.attn.head_dim) if is_fitted else None
-            layer.weight.requires_grad_(False).copy_(source)
-            parametrize.register_parametrization(layer, "weight", LowRankUpdate(source, rank, basis))
+            block.set_submodule(name, LowRankLinear(source.clone(), layer.bias, rank, basis))
+
+
+def merge_updates(student: Backbone) -> None:
+    """Make it an ordinary model again."""
+    for name, layer in list(student.named_modules()):
+        if isinstance(layer, LowRankLinear):
+            student.set_submodule(name, layer.merged())
+    student.requires_grad_(True)
 
 
 def update_of(student: Backbone, source: State) -> State:
     """What `save_update` takes: the factors of each matrix, and the change in every other tensor."""
-    update = {}
-    for key, tensor in student.state_dict().items():
-        layer, is_parametrized, part = key.partition(f"{_PARAMETRIZED}0.")
-        if is_parametrized:
-            update[f"{layer}.weight:{part}"] = tensor
-        elif _PARAMETRIZED not in key and (change := tensor - source.get(key, 0)).any():
-            update[key] = change
-    return update
+    changes = {_key_in_update(key): tensor - source.get(key, 0) for key, tensor in student.state_dict().items()}
+    return {key: change for key, change in changes.items() if change.any()}
+
+
+def continue_from(student: Backbone, source: State, file: Path) -> None:
+    """Give a student of limited rank the weights of a saved update."""
+    update = load_update(file)
+    for name in [key.removesuffix(":scale") for key in update if key.endswith(":scale")]:
+        root = update[f"{name}:scale"].sqrt()  # both factors train at one rate, so they share their scale
+        update[f"{name}:up"] *= root
+        update[f"{name}:down"] *= root[:, None]
+    state = {key: source.get(key, 0) + update.get(_key_in_update(key), 0) for key in student.state_dict()}
+    student.load_state_dict(state)
+
+
+def _key_in_update(key: str) -> str:
+    layer, _, name = key.rpartition(".")
+    return f"{layer}.weight:{name}" if name in _FACTORS else key
 
 
 def _change_of_basis(source: Tensor, fitted: Tensor, head_dim: int) -> Tensor:

@@ -4,8 +4,9 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 
-from torch import Tensor
 from tqdm import tqdm
+
+from .batches import Views
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -14,7 +15,7 @@ def announce(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def with_progress(batches: Iterable[Tensor], done: int, steps: int) -> Iterator[Tensor]:
+def with_progress(batches: Iterable[Views], done: int, steps: int) -> Iterator[Views]:
     """A terminal gets a bar. A pipe, which cannot redraw one, gets a line now and then, and for the first and last."""
     if sys.stderr.isatty():
         yield from tqdm(batches, "Distilling", steps, initial=done)

@@ -39,12 +39,12 @@ def take_later_options(teacher: Backbone, options: Args) -> Args:
     return {name: value for name in names if (value := options.pop(name, None)) is not None}
 
 
-def new_student(teacher: Backbone, options: Args) -> Backbone:
+def new_student(teacher: Backbone, options: Args, any_size: bool = False) -> Backbone:
     """The teacher with these of `convert`'s options, and with those that free a ViT from its canvas."""
     own = model_arguments(teacher)
     options = {name: value for name, value in options.items() if value is not None and name != "exact"}
-    options = _defaults(teacher, own, options) | options
-    if all(own.get(name) == value for name, value in options.items()):
+    options = _defaults(teacher, own, options, any_size) | options
+    if not any_size and all(own.get(name) == value for name, value in options.items()):
         raise ValueError("This model needs no relative position added. Ask for a change, such as another window_size.")
 
     source = copy.copy(teacher)
@@ -66,10 +66,17 @@ def new_student(teacher: Backbone, options: Args) -> Backbone:
     return student
 
 
-def _defaults(teacher: Backbone, own: Args, options: Args) -> Args:
+def _defaults(teacher: Backbone, own: Args, options: Args, any_size: bool) -> Args:
+    """A larger image is more scene, seen in windows. With `any_size` it is the same scene in more detail."""
+    defaults: Args = {"coords": "rescaled"} if any_size else {}
     if not _is_tied_to_a_canvas(own) or options.get("abs_pos"):
-        return {}
-    defaults: Args = {"abs_pos": False, "window_size": teacher.patch_embed.grid_size}
+        return defaults
+    defaults["abs_pos"] = False
+    encodings = own | options
+    if any_size:
+        needs_rope = encodings["rope"] == encodings["rel_bias"] == "none"
+        return defaults | ({"rope": "axial"} if needs_rope else {})
+    defaults["window_size"] = teacher.patch_embed.grid_size
     if own["rope_coords"] != "centered":
         defaults["coords"] = "index"
     if own["rel_bias"] == "none" and options.get("rope", "none") == "none":

@@ -15,27 +15,26 @@ from .outputs import Outputs, outputs_of
 @dataclass(frozen=True)
 class Targets:
     teacher: Backbone
-    position_map: Tensor | None = None  # (rows, columns, width), taken from the patches of each tile
+    position_map: Tensor | None = None  # (width, rows, columns), taken from the patches of each tile
 
     @torch.no_grad()
-    def __call__(self, images: Tensor, blocks: list[int]) -> Outputs:
+    def __call__(self, images: Tensor, with_branches: bool = False) -> Outputs:
         """Images larger than the teacher's own size are cut into tiles of that size, which overlap by half."""
         stem = self.teacher.patch_embed
         if images.shape[2:] == stem.img_size:
-            return self._of_tiles(images, blocks)
+            return self._of_tiles(images, with_branches)
         (height, width), grid = stem.img_size, stem.dynamic_feat_size(images.shape[2:])
         down, across = tile_step(self.teacher)
         tiles = images.unfold(2, height, down).unfold(3, width, across)
-        outputs = self._of_tiles(rearrange(tiles, "image c y x h w -> (image y x) c h w"), blocks)
-        patches = _mean_of_maps(outputs.patches.movedim(-1, 1), len(images), grid).movedim(1, -1)
+        outputs = self._of_tiles(rearrange(tiles, "image c y x h w -> (image y x) c h w"), False)
         pooled, logits = (
             reduce(vectors, "(image tile) c -> image c", "mean", image=len(images))
             for vectors in (outputs.pooled, outputs.logits)
         )
-        return Outputs(patches, pooled, logits, [_mean_of_maps(maps, len(images), grid) for maps in outputs.inner])
+        return Outputs(_mean_of_maps(outputs.patches, len(images), grid), pooled, logits)
 
-    def _of_tiles(self, tiles: Tensor, blocks: list[int]) -> Outputs:
-        outputs = outputs_of(self.teacher, tiles, blocks)
+    def _of_tiles(self, tiles: Tensor, with_branches: bool) -> Outputs:
+        outputs = outputs_of(self.teacher, tiles, with_branches)
         return outputs if self.position_map is None else outputs._replace(patches=outputs.patches - self.position_map)
 
 
@@ -54,9 +53,9 @@ def position_map(teacher: Backbone, batches: Iterable[Tensor]) -> Tensor:
     total, count = torch.zeros(()), 0
     for images in batches:
         offsets = [int(torch.randint(side, ())) for side in images.shape[2:]]
-        total = total + outputs_of(teacher, images.roll(offsets, dims=(2, 3)), []).patches.sum(dim=0)
+        total = total + outputs_of(teacher, images.roll(offsets, dims=(2, 3))).patches.sum(dim=0)
         count += len(images)
-    return (total - total.mean(dim=(0, 1))) / count
+    return (total - total.mean(dim=(1, 2), keepdim=True)) / count
 
 
 def _mean_of_maps(maps: Tensor, images: int, grid: tuple[int, ...]) -> Tensor:

@@ -1,6 +1,8 @@
 """The training loop of a distillation, and its learning rates."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +14,9 @@ from ..hub.folder import model_arguments
 from ..models.backbone import Backbone
 from ..ops.backend import cpu_has_bf16
 from .agreement import loss_of
-from .batches import Batch, Canvas, cut_batches, plain_batches
+from .batches import Canvas, canvas_shapes, cut_batches, own_shape, plain_batches, training_batches, varied_shapes
 from .forgetting import PositionPenalty, texture_like
-from .low_rank import limit_rank
+from .low_rank import continue_from, limit_rank, merge_updates
 from .outputs import outputs_of
 from .progress import announce, with_progress
 from .resuming import SavedRun
@@ -28,12 +30,17 @@ Rates = dict[str, float]  # a parameter has the rate of the first of these parts
 _FIT_PAIRS = 32 * 257**2  # of tokens, in the crops that the tables are fitted on
 _WARM_UP_SHARE = 0.05
 _FORGETTING_RATE_SHARE, _FORGETTING_WEIGHT = 0.5, 0.05
-_RATES: dict[Fit | None, Rates] = {
-    fit_tables: {".rel_bias.": 3e-2, "": 3e-5},
-    fit_rope: {".rope.": 3e-3, ".qkv.bias": 1e-2, "norm": 1.5e-3, ".bias": 1.5e-3, ".qkv.": 2e-4, "": 4e-5},
-    None: {".rel_bias.table": 3e-2, ".rope.": 3e-3, ".qkv.": 3e-4, "": 7e-5},
-}
+_RATES_OF_TABLES = {".rel_bias.": 3e-2, "": 3e-5}
 _RATES_OF_TABLES_WITH_A_HEAD = {".rel_bias.": 6e-2, "norm": 1.5e-3, ".bias": 1.5e-3, "": 3e-5}
+_RATES_OF_OTHERS = {".rel_bias.table": 3e-2, ".rope.": 3e-3, ".qkv.": 3e-4, "": 7e-5}
+_RATES_AT_LOW_RANK = {".rel_bias.table": 3e-2, ".rope.": 3e-3, ".basis": 1e-3, ".qkv.bias": 2e-2, "": 6e-4}
+_DEFAULT_RANK = 32
+
+
+class Schedule(NamedTuple):
+    steps: int
+    batch_size: int
+    size_range: Sequence[int] | None
 
 
 class Recipe(NamedTuple):
@@ -43,57 +50,64 @@ class Recipe(NamedTuple):
     rank: int | None = None  # the matrices train through updates of this rank, which stay on the result
     rates: Rates | None = None
     forgetting_steps: int = 0  # the last steps, which also penalise knowing position, in a second and gentler cycle
+    start: Path | None = None  # an update of that rank, from which to go on
 
 
 @torch.enable_grad()
 def train(
-    student: Backbone, targets: Targets, crops: Crops, steps: int, batch_size: int, recipe: Recipe, saved: SavedRun
+    student: Backbone, targets: Targets, crops: Crops, schedule: Schedule, recipe: Recipe, saved: SavedRun
 ) -> None:
     """The student stays in eval mode: dropout would only move it away from the teacher."""
-    teacher, done = targets.teacher, saved.steps_done
+    (steps, batch_size, size_range), teacher, done = schedule, targets.teacher, saved.steps_done
     device, is_vit = next(student.parameters()).device, student.family == "vit"
     fit = _fit_for(student, teacher) if is_vit else None
+    has_far_to_go = fit is fit_rope or (is_vit and size_range is not None)
+    rank = recipe.rank or (_DEFAULT_RANK if has_far_to_go else None)
     if done:
         announce(f"Resuming after step {done}.")
-    if fit and (recipe.rank or not done):  # the fit decides which tensors an update has
+    if fit and (rank or not done):  # the fit decides which tensors an update has
         announce("Fitting the new encoding to the source's attention.")
         count = max(1, min(32, _FIT_PAIRS // student.patch_embed.num_patches**2))
-        fit(student, teacher, next(cut_batches(crops, plain_batches(count, count), teacher)))
-    if recipe.rank:
-        limit_rank(student, teacher, recipe.rank)
+        (views,) = cut_batches(crops, plain_batches(count, count, own_shape(teacher)), teacher)
+        fit(student, teacher, views.teacher)
+    if rank:
+        limit_rank(student, teacher, rank)
+    if recipe.start:
+        continue_from(student, teacher.state_dict(), recipe.start)
 
-    rates = _RATES_OF_TABLES_WITH_A_HEAD if fit is fit_tables and student.num_classes else _RATES[fit]
-    groups = _parameter_groups(student, recipe.rates or rates)
+    groups = _parameter_groups(student, recipe.rates or _rates_for(student, fit, rank))
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=device.type in ("cpu", "cuda"))
     saved.restore(student, optimizer)
     first_steps, penalty = steps - recipe.forgetting_steps, PositionPenalty()
     scheduler = LambdaLR(optimizer, lambda step: _share_of_peak_rate(done + step, first_steps, steps))
-    # The inner blocks show the way to a student that starts far off, or whose head reads few of the last tokens.
-    is_guided = is_vit and (fit is not fit_tables or student.num_classes > 0)
-    blocks = list(range(2, len(student.describe_blocks()) - 1, 3)) if is_guided else []
+    # The branches show the way to a student that starts far off, or whose head reads few of the last tokens.
+    is_guided = has_far_to_go or (is_vit and (fit is not fit_tables or student.num_classes > 0))
 
-    batches = (_batch_of_step(step, batch_size, recipe.canvases) for step in range(done, steps))
-    for step, images in enumerate(with_progress(cut_batches(crops, batches, teacher), done, steps), done):
+    shapes = varied_shapes(size_range, teacher) if size_range else canvas_shapes(recipe.canvases, teacher)
+    batches = itertools.islice(training_batches(shapes, batch_size, teacher), done, steps)
+    for step, views in enumerate(with_progress(cut_batches(crops, batches, teacher), done, steps), done):
         with torch.autocast(device.type, torch.bfloat16, enabled=_has_bf16(device)):
-            theirs = targets(images, blocks)
-            ours = outputs_of(student, images, blocks)
+            theirs = targets(views.teacher, is_guided)
+            ours = outputs_of(student, views.student, is_guided)
         loss_of(student, ours, theirs).backward()
-        if step >= first_steps and images.shape[2:] == teacher.patch_embed.img_size:
-            (patches,) = outputs_of(student, texture_like(images[0], step)[None], []).patches
-            (_FORGETTING_WEIGHT * penalty(patches)).backward()
+        if step >= first_steps and views.student.shape[2:] == teacher.patch_embed.img_size:
+            (patches,) = outputs_of(student, texture_like(views.student[0], step)[None]).patches
+            (_FORGETTING_WEIGHT * penalty(patches.movedim(0, -1))).backward()
         nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
         saved.save_if_due(student, optimizer, step + 1)
+    if rank and not recipe.rank:
+        merge_updates(student)
 
 
-def _batch_of_step(step: int, batch_size: int, canvases: tuple[Canvas, ...]) -> Batch:
-    """A larger canvas gets fewer images, so that each step has about as many patches."""
-    canvas = canvases[step % len(canvases)]
-    area = (canvas.tiles_down + 1) / 2 * (canvas.tiles_across + 1) / 2 * canvas.side_by_side  # in tiles
-    crops = max(1, round(batch_size / area)) * canvas.side_by_side
-    return Batch(range(step * batch_size, step * batch_size + crops), canvas)
+def _rates_for(student: Backbone, fit: Fit | None, rank: int | None) -> Rates:
+    if rank:
+        return _RATES_AT_LOW_RANK
+    if fit is fit_tables:
+        return _RATES_OF_TABLES_WITH_A_HEAD if student.num_classes else _RATES_OF_TABLES
+    return _RATES_OF_OTHERS
 
 
 def _share_of_peak_rate(step: int, first_steps: int, steps: int) -> float:

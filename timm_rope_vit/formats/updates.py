@@ -37,7 +37,7 @@ def with_update(source: State, file: Path) -> State:
             "may be fine-tuned, damaged, or rounded to bf16. Give an unchanged copy of the source, or download it "
             "again. For relative position in weights of your own, use `timm-rope-vit distil`."
         )
-    update = {key: tensor.float() for key, tensor in load_file(file).items()}
+    update = load_update(file)
     state = {key: tensor.cpu() for key, tensor in source.items() if key not in _EMBEDDING}
     for key, tensor in update.items():
         name, _, part = key.partition(":")
@@ -47,6 +47,10 @@ def with_update(source: State, file: Path) -> State:
         elif not part:
             state[name] = state[name] + tensor if name in state else tensor
     return state
+
+
+def load_update(file: Path) -> State:
+    return {key: tensor.float() for key, tensor in load_file(file).items()}
 
 
 def updated_matrix(weight: Tensor, up: Tensor, down: Tensor, basis: Tensor | None) -> Tensor:
