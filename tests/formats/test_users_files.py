@@ -54,6 +54,34 @@ def test_deit3_is_not_given_rope_in_silence():
     assert_close(from_state("vit_rope_axial_ape_small", state, rope="none")(IMAGES), source(IMAGES), rtol=0, atol=2e-5)
 
 
+@pytest.mark.parametrize("has_embedding", [False, True])
+def test_axial_weights_under_the_keys_of_timms_plain_vit_ask_for_their_theta(has_embedding):
+    source = timms("vit_small_patch16_rope_ape_224" if has_embedding else "vit_small_patch16_rope_224")
+    name = "vit_rope_axial_ape_small" if has_embedding else AXIAL
+    state = {
+        key.replace("gamma_1", "ls1.gamma").replace("gamma_2", "ls2.gamma"): t for key, t in source.state_dict().items()
+    }
+    with pytest.raises(ValueError, match="pass its rope_theta, such as rope_theta=100"):
+        from_state(name, state)
+    assert_close(from_state(name, state, rope_theta=100)(IMAGES), source(IMAGES), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "twin", "options"),
+    [
+        ("swin_relbias_tiny", "swin_tiny_patch4_window7_224", {}),
+        ("swinv2_relbias_tiny", "swinv2_tiny_window8_256", {"pretrained_window_sizes": (0, 0)}),
+    ],
+)
+def test_what_simmim_adds_for_pretraining_is_left_out(name, twin, options):
+    source = sharpen(timm.create_model(twin, **small_args(name)))
+    state = source.state_dict() | {"mask_token": torch.zeros(1, 1, 16)}
+    state = {f"encoder.{key.replace('cpb_mlp', 'rpe_mlp')}": tensor for key, tensor in state.items()}
+    with pytest.warns(UserWarning, match="leaves out decoder"):
+        model = from_state(name, {"model": state | {"decoder.0.bias": torch.zeros(4)}}, **options)
+    assert_close(model(IMAGES), source(IMAGES), rtol=0, atol=2e-4)
+
+
 def test_a_file_built_like_the_tags_loads_with_one_warning():
     state = as_deit3_saves(timm.create_model("deit3_small_patch16_224", img_size=32).state_dict())
     overlay = {"state_dict": state}

@@ -5,7 +5,7 @@ import re
 import pytest
 import timm
 import transformers
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, hf_hub_download
 from support import image_folder, save_run
 from transformers_models import build, save
 
@@ -48,6 +48,13 @@ def test_a_cached_model_converts_alike_offline(served, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert convert("me/dino").pretrained_cfg == online
     assert (online["license"], online["mean"]) == ("mit", (0.25,) * 3)
+
+
+def test_a_model_that_was_cached_without_its_card_converts_offline(served, monkeypatch):
+    for name in ("config.json", "model.safetensors", "preprocessor_config.json"):
+        hf_hub_download("me/dino", name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert convert("me/dino").pretrained_cfg["license"] == "unknown"
 
 
 @pytest.mark.parametrize("model", ["vit_rope_axial_small", "hf-hub:me/gone", "resnet18.a1_in1k"])

@@ -94,3 +94,16 @@ def test_timms_arguments_mean_what_they_do_in_timm_and_survive_saving(arguments,
 def test_timms_other_arguments_get_our_equivalent(arguments, error, message):
     with pytest.raises(error, match=message):
         small("vit_rope_axial_tiny", **{"weight_init": "skip"} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "indices", "message"),
+    [
+        ("vit_relbias_dinov2_small", [2, 5, 8, 11], "4 levels of its pyramid.*pass pyramid=False"),
+        ("vit_rope_axial_tiny", [12], "12 blocks, 0 to 11"),
+        ("swin_relbias_tiny", 5, "4 stages"),
+    ],
+)
+def test_out_indices_beyond_the_maps_are_named(name, indices, message):
+    with pytest.raises(ValueError, match=message):
+        timm.create_model(name, features_only=True, out_indices=indices, device="meta")

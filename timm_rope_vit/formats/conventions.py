@@ -37,6 +37,19 @@ class Request:
         """Whether the weights may have been trained with axial RoPE that no key shows."""
         return found is not None and "rope_theta" in found.conventions and not self._is_published(cfg)
 
+    @property
+    def is_axial(self) -> bool:
+        return (self.defaults | self.named)["rope"] == "axial"
+
+    def check_states_its_rope(self) -> None:
+        """For a file in a layout that no published axial weights have, so that nothing supports an assumption."""
+        if not self.changes("rope_theta"):
+            raise ValueError(
+                "This file has the keys of timm's plain ViT, which show neither whether it was trained with axial RoPE "
+                f"nor how. If it was, pass its rope_theta, such as rope_theta={self.defaults['rope_theta']:g}, and "
+                'its rope_axes unless that is "xy". If not, pass rope="none", or add RoPE with timm_rope_vit.distil.'
+            )
+
     def check_conventions(self, found: Format, cfg: dict[str, Any]) -> None:
         """Warn of what loading a user's file assumes, or refuse it if nothing supports the assumption."""
         args = self.defaults | self.named

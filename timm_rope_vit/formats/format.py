@@ -12,6 +12,9 @@ Args = dict[str, Any]  # arguments of our backbones
 Config = dict[str, Any]  # the contents of a JSON file
 Size = tuple[int, int]
 
+# What only masked pretraining uses: the token of a hidden patch, and MAE's and BEiT's heads.
+_PRETRAINING = r"(mask_token|masked_embed|decoder_(embed|pos_embed|blocks|norm|pred)|lm_head)\b"
+
 
 @dataclass(frozen=True)
 class Target:
@@ -56,7 +59,7 @@ class Format:
                 state = {key: tensor for key, tensor in state.items() if not re.search(pattern, key)}
             else:
                 state = {re.sub(pattern, replacement, key): tensor for key, tensor in state.items()}
-        return dict(state)
+        return {key: tensor for key, tensor in state.items() if not re.match(_PRETRAINING, key)}
 
     def translate(self, state: State, target: Target) -> State:
         """Our state dict. The given one is left untouched."""

@@ -17,6 +17,7 @@ from .format import Format, State, Target
 from .notes import without_head
 from .tensors import STEM
 from .updates import needs_update, with_update
+from .vit import PLAIN
 from .wrappers import without_wrappers
 
 _NESTS = ("model", "state_dict", "teacher")  # where trainers put the weights
@@ -70,7 +71,12 @@ def filter_checkpoint(checkpoint: dict[str, Any], model: Any, request: Request) 
         added.remove("rope")
     for slot in added:
         state = with_encoding(state, own, slot, exact=request.named[slot] == NEUTRAL[slot])
+    lacks_axial_rope = found in (PLAIN, OURS) and request.is_axial and not keys_of("rope", state)
+    if lacks_axial_rope:  # it has no weights, so another library's file would not show it
+        state = with_encoding(state, own, "rope", exact=False)
     check_keys(state, own)
+    if lacks_axial_rope:
+        request.check_states_its_rope()
     if "rel_bias" in added and request.named["rel_bias"] == "alibi":
         warnings.warn('These weights were trained without rel_bias="alibi", so they need fine-tuning.', stacklevel=2)
     if found:

@@ -59,7 +59,11 @@ def swinv2(state: State, target: Target) -> State:
 
 _KEYS = {r"^head\.(?=weight|bias)": "head.fc.", "^absolute_pos_embed": "pos_embed"}
 V2_ARGS: Args = {"rel_bias": "mlp", "cosine_attn": True, "post_norm": True}
-V2_KEYS = {r"\.cpb_mlp\.0": ".rel_bias.mlp.fc1", r"\.cpb_mlp\.2": ".rel_bias.mlp.fc2", "logit_scale": r"cosine.\g<0>"}
+V2_KEYS = {
+    r"\.(cpb|rpe)_mlp\.0": ".rel_bias.mlp.fc1",  # SimMIM's files have the second name
+    r"\.(cpb|rpe)_mlp\.2": ".rel_bias.mlp.fc2",
+    "logit_scale": r"cosine.\g<0>",
+}
 V2_CONVENTIONS = ("window_size", "pretrained_window_sizes")  # an MLP has one shape for every window
 
 SWIN = Format("Swin", "swin", rf"layers\.0\.blocks\.0\.attn\.({TABLE}|rope_freqs)", swin, _KEYS)

@@ -104,6 +104,6 @@ BEIT = Format("BEiT", "vit", rf"blocks\.0\.attn\.({TABLE}|q_bias)", plain_vit, _
 AXIAL_OR_NONE = Format(
     "DeiT III or an axial RoPE ViT", "vit", r"blocks\.0\.gamma_1", rope_vit, _KEYS, ("rope_theta", "rope_axes")
 )
-_META_KEYS = {"^mask_token$": None, "^register_tokens$": "reg_token", r"\.w12\.": ".fc1.", r"\.w3\.": ".fc2."}
+_META_KEYS = {"^register_tokens$": "reg_token", r"\.w12\.": ".fc1.", r"\.w3\.": ".fc2."}
 _META_KEYS |= {r"^blocks\.\d+\.(?=\d+\.)": "blocks."}  # DINOv2's trainer groups its blocks in chunks
 PLAIN = Format("timm's ViT or Meta's DINOv2", "vit", "pos_embed", plain_vit, _META_KEYS)

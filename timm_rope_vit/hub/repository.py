@@ -106,8 +106,13 @@ class Repository:
         return None
 
     def license(self) -> str:
-        """What the model card declares."""
-        file = next(self.existing("README.md"), None)
+        """What the model card declares. Libraries cache a model without its card, so offline that may be unknown."""
+        try:
+            file = next(self.existing("README.md"), None)
+        except DownloadError as error:
+            if not error.is_offline:
+                raise
+            file = None
         text = file.read_text(encoding="utf-8-sig", errors="replace") if file else ""  # Windows may add a BOM
         if not text.lstrip().startswith("---"):  # ModelCard would log that it has no metadata
             return "unknown"
@@ -132,7 +137,7 @@ class Repository:
         try:
             return Path(hf_hub_download(repository, name, revision=revision or None))
         except Exception as error:  # each version of huggingface_hub passes on the errors of its own HTTP client
-            raise download_error(error, repository, name) from error
+            raise download_error(error, self.name, name) from error
 
     def _read_json(self, file: Path) -> Config:
         try:

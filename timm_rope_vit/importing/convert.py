@@ -19,7 +19,7 @@ from ..hub.training import trained_grid
 from ..hub.usage import input_shape
 from ..layers.checks import as_size
 from ..layers.saved_sizes import saved_size
-from ..models.arguments import VitArguments, WindowSize
+from ..models.arguments import COORD_AUGMENTATIONS, VitArguments, WindowSize
 from ..models.backbone import Backbone
 from ..models.swin import windows_per_stage
 from .channels import with_channels
@@ -96,6 +96,7 @@ def convert(
         pretrained=False,
         **changes,
         **layout,
+        **dict.fromkeys(() if rope in (None, "axial", "mixed") else COORD_AUGMENTATIONS),
         **({"coords": coords} if coords else {}),
         **({} if live is None else get_device_dtype(live)),
     )

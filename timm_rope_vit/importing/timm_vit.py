@@ -13,6 +13,7 @@ from ..formats.sam import SAM, SAM_ARGS
 from ..formats.tensors import TABLE, divides, unflatten_table
 from ..formats.vit import TIMM_MIXED, interleave_halves
 from ..layers.saved_sizes import size_buffer
+from ..models.arguments import COORD_AUGMENTATIONS
 from .description import Description
 from .timm_parts import NORMS, activation, carried_cfg, only, shared_args
 
@@ -139,6 +140,7 @@ def _rope_args(model: Any) -> Args:
         "rope_theta": float(rope.temperature),
         "rope_axes": "xy" if rope.grid_indexing == "xy" else "yx",
         "rope_coords": "centered" if kind is layers.RotaryEmbeddingDinoV3 else "rescaled" if is_rescaled else "index",
+        **{name: getattr(rope, name.removeprefix("rope_")) for name in COORD_AUGMENTATIONS},
     }
 
 

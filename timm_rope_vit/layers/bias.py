@@ -15,7 +15,7 @@ from ..ops.resample import resample_offsets, resample_table
 from ..system.modes import leaf
 from .checks import Device, Size, as_size, axes_of, check_choice
 from .encoding import Encoding
-from .saved_sizes import fit_offsets, fit_table, fit_train_grid, size_buffer
+from .saved_sizes import State, fit_train_grid, size_buffer
 
 
 class RelativeBias(Encoding):
@@ -49,7 +49,7 @@ class RelativeBias(Encoding):
         offsets = [2 * side - 1 for side in self.grid]
         self.table = nn.Parameter(torch.empty(num_heads, *offsets, device=device, dtype=dtype))
         self.prefix = nn.Parameter(torch.empty(num_heads, 3, device=device, dtype=dtype)) if prefix else None
-        self.register_load_state_dict_pre_hook(fit_table)
+        self.register_load_state_dict_pre_hook(_fit_table)
         self.reset_parameters()
 
     def forward(self, grid: list[int], layout: Layout | None = None) -> Tensor:
@@ -166,7 +166,7 @@ class DecomposedBias(Encoding):
         self.grid = height, width = as_size("grid", grid)
         self.rows = nn.Parameter(torch.zeros(2 * height - 1, head_dim, device=device, dtype=dtype))
         self.columns = nn.Parameter(torch.zeros(2 * width - 1, head_dim, device=device, dtype=dtype))
-        self.register_load_state_dict_pre_hook(fit_offsets)
+        self.register_load_state_dict_pre_hook(_fit_offsets)
 
     def forward(self, grid: list[int], layout: Layout | None = None) -> Tensor:
         """One vector for each dy, and then for each dx: (2 height - 1 + 2 width - 1, head_dim)."""
@@ -203,3 +203,17 @@ def _checked_grid(grid: list[int], axes: int, name: str) -> list[int]:
     if len(grid) != axes:
         raise ValueError(f"{name} that was built for {axes} axes cannot serve the grid {grid}.")
     return list(grid)
+
+
+def _fit_table(bias: RelativeBias, state: State, prefix: str, *_: object) -> None:
+    """Fit a bias table to the layer's grid."""
+    saved = state.get(prefix + "table")
+    if saved is not None and saved.ndim == bias.table.ndim:
+        state[prefix + "table"] = resample_table(saved, list(bias.grid), None, bias.keeps_scale)
+
+
+def _fit_offsets(bias: DecomposedBias, state: State, prefix: str, *_: object) -> None:
+    """Fit SAM's two tables to the layer's grid."""
+    for axis, name in enumerate(("rows", "columns")):
+        if prefix + name in state:
+            state[prefix + name] = resample_offsets(state[prefix + name], list(bias.grid), axis, None, bias.keeps_scale)

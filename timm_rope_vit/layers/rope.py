@@ -11,7 +11,7 @@ from ..layout.layout import Layout
 from ..system.modes import current_mode, leaf
 from .checks import Device, Size, as_size, axes_of, check_choice
 from .coordinates import CoordinateEncoding, at_least_float32, check_has_grid
-from .saved_sizes import fit_freqs
+from .saved_sizes import State
 
 
 class Rope(CoordinateEncoding):
@@ -39,7 +39,7 @@ class Rope(CoordinateEncoding):
         check_choice("rope_axes", axes, ("xy", "yx"))
         _pairs_per_axis(head_dim, num_axes)
         self.head_dim, self.theta, self.axes, self.num_axes = head_dim, float(theta), axes, num_axes
-        self.register_load_state_dict_pre_hook(fit_freqs)
+        self.register_load_state_dict_pre_hook(_fit_freqs)
 
     def forward(self, grid: list[int], layout: Layout | None = None) -> Tensor:
         """Angles, (..., heads or 1, head_dim / 2), of the row-major grid, or of each of the layout's tokens."""
@@ -133,6 +133,10 @@ def _angles(freqs: Tensor, grid: list[int], layout: Layout | None, rule: str, tr
     along_axes = list(coords.unsqueeze(-1).unsqueeze(-1).unbind(-3))  # each (..., 1, 1)
     if rule != "index":
         along_axes = _by_rule(along_axes, grid, None if layout is None else layout.grid_sizes, rule, train_grid)
+    warp = None if layout is None else layout.warp
+    if warp is not None:
+        shifts = warp[0] * 2 * math.pi if rule == "centered" else warp[0]  # timm shifts before it multiplies by 2 pi
+        along_axes = [(at + shifts[axis]) * warp[1, axis] for axis, at in enumerate(along_axes)]
 
     # A sum of broadcast products, because autocast would run a matrix product in 16 bits.
     freqs_of_axes = freqs.unbind(0)  # the last axis comes first
@@ -141,8 +145,8 @@ def _angles(freqs: Tensor, grid: list[int], layout: Layout | None, rule: str, tr
         at = along_axes[-1 - i]
         angles = torch.addcmul(angles, at, freqs_of_axes[i]) if saves_launches else angles + at * freqs_of_axes[i]
 
-    # Under the other rules the origin, where prefix tokens lie, has no angle.
-    if rule == "centered" and layout is not None and layout.num_prefix > 0:
+    # Otherwise the origin, where prefix tokens lie, has no angle.
+    if (rule == "centered" or warp is not None) and layout is not None and layout.num_prefix > 0:
         is_patch = torch.arange(angles.shape[1], device=angles.device) >= layout.num_prefix
         return angles * is_patch[:, None, None]
     return angles
@@ -198,3 +202,33 @@ def _pairs_per_axis(head_dim: int, num_axes: int) -> list[int]:
         )
     share = round(head_dim / 2 / num_axes)
     return [share] * (num_axes - 1) + [head_dim // 2 - share * (num_axes - 1)]
+
+
+def _fit_freqs(rope: Rope, state: State, prefix: str, *_: object) -> None:
+    """Take over learned frequencies. Fixed ones must be the layer's own."""
+    freqs = state.get(prefix + "freqs")
+    if freqs is None:
+        return
+    if freqs.shape != rope.freqs.shape:
+        raise ValueError(
+            f"{prefix}freqs is {tuple(freqs.shape)} in the checkpoint but {tuple(rope.freqs.shape)} here. "
+            "Build the model with the checkpoint's rope (axial or mixed), width, num_heads and number of axes."
+        )
+    if not isinstance(rope.freqs, torch.nn.Parameter) and not freqs.is_meta:
+        freqs = _exact_axial(rope, freqs)
+    state[prefix + "freqs"] = freqs.to(rope.freqs.dtype)
+
+
+def _exact_axial(rope: Rope, saved: Tensor) -> Tensor:
+    """A checkpoint may have been stored in 16 bits; the exact frequencies then replace the rounded ones."""
+    own = rope.initial_freqs()
+    roundings = (own.to(dtype).float() for dtype in (torch.float32, torch.float16, torch.bfloat16))
+    if not any(torch.allclose(saved.cpu().float(), rounded, rtol=1e-4, atol=1e-6) for rounded in roundings):
+        axes = "xy" if saved[0, 0, 0] > 0 else "yx"
+        ladder = saved[0][saved[0] > 0]
+        theta = float(ladder[-1]) ** (-len(ladder) / max(len(ladder) - 1, 1))
+        raise ValueError(
+            f"These weights were trained with rope_theta={theta:.5g} and rope_axes={axes!r}, but the model "
+            f"has rope_theta={rope.theta:.5g} and rope_axes={rope.axes!r}. Build it with the first pair."
+        )
+    return own.to(saved.device)

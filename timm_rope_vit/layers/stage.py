@@ -13,7 +13,7 @@ from ..system.timm_private import checkpoint
 from .attention import Attention
 from .block import Block
 from .checks import Device
-from .saved_sizes import fit_window, size_buffer
+from .saved_sizes import State, saved_size, size_buffer
 
 
 class PatchMerging(nn.Module):
@@ -69,13 +69,15 @@ class Stage(nn.Module):
         self.has_table = any(block.attn.has_table() for block in blocks)
         self.is_cosine = any(block.attn.cosine is not None for block in blocks)
         self.grad_checkpointing = False
-        self.register_load_state_dict_pre_hook(fit_window)
+        self.register_load_state_dict_pre_hook(_fit_window)
 
-    def forward(self, x: Tensor, grid_sizes: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, grid_sizes: Tensor | None = None, warp: Tensor | None = None) -> Tensor:
         """In a batch of mixed sizes, padding comes and goes as zeros, and `grid_sizes` are each image's own result."""
         x = self.downsample(x)
         window = list(self.window_size)
         layouts = shifted_window_layouts(x, window, self.has_table, self.is_cosine, grid_sizes, self.always_shifts)
+        if warp is not None:
+            layouts = [layouts[0].warped(warp), layouts[1].warped(warp)]
         for i, block in enumerate(self.blocks):
             if self.grad_checkpointing and not torch.jit.is_scripting():
                 x = checkpoint(block, x, layouts[i % 2])
@@ -96,3 +98,15 @@ class Stage(nn.Module):
             if isinstance(module, Attention):
                 beside = module.window if hasattr(module, "window") else module.qkv.weight
                 module.register_buffer("window", size_buffer(self.window_size, beside.device))  # type: ignore[arg-type]
+
+
+def _fit_window(stage: Stage, state: State, prefix: str, *_: object) -> None:
+    """Refuse weights from another window, which no weight's shape would show."""
+    for key, saved in state.items():
+        if key.startswith(prefix) and key.endswith(".attn.window") and not saved.is_meta:
+            if (window := saved_size(saved, stage.window_size)) != stage.window_size:
+                raise ValueError(
+                    f"{prefix[:-1]} was trained with window_size={window}, but the model has {stage.window_size}. "
+                    "Build it with the first; set_input_size(window_size=...) then changes the window."
+                )
+            state[key] = size_buffer(window, saved.device)

@@ -52,6 +52,7 @@ class Layout:
         windows: Gather | None = None,
         tiles: Tiles | None = None,
         table_index: Tensor | None = None,
+        warp: Tensor | None = None,
     ) -> None:
         # Where each token is.
         self.grid = grid  # what the encodings are asked about: the patches, or a window; empty for free coordinates
@@ -60,6 +61,7 @@ class Layout:
         self.num_prefix = num_prefix  # class, register and time tokens, which come first, and lie at the origin
         self.grid_sizes = grid_sizes  # (sequences, axes), each image's own grid, if they differ
         self.valid = valid  # (sequences, tokens), false on padding
+        self.warp = warp  # (2, axes): in training, a shift and then a factor for the coordinates of RoPE
         # Who sees whom.
         self.mask = mask  # 4-D and added to the logits; with `windows`, that of one image. No row is all masked.
         self.fully_masked = fully_masked  # 4-D with one key, true for the queries that the user's mask leaves no key
@@ -88,7 +90,14 @@ class Layout:
             windows,
             tiles,
             table_index,
+            self.warp,
         )
+
+    def warped(self, warp: Tensor | None) -> "Layout":
+        """A copy in which RoPE finds the patches elsewhere."""
+        layout = self.regrouped(self.mask, self.fully_masked, self.windows, self.tiles, self.table_index)
+        layout.warp = warp
+        return layout
 
     def is_dense(self) -> bool:
         """Whether every image has a patch at every place, in order."""

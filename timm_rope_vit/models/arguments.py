@@ -12,6 +12,7 @@ from ..layers.checks import FactoryKwargs, Size, axes_of, check_choice
 from .limits import check_ranges
 
 WindowSize = Size | Sequence[Size]
+COORD_AUGMENTATIONS = ("rope_shift_coords", "rope_jitter_coords", "rope_rescale_coords")
 
 
 @dataclass(kw_only=True)
@@ -32,6 +33,9 @@ class Arguments:
     rope_theta: float = 100.0
     rope_axes: str = "xy"  # the first axis takes the first half of the channel pairs
     rope_coords: str = "index"  # or "rescaled" or "centered"; see `AxialRope`
+    rope_shift_coords: float | None = None  # these three vary the coordinates in training; see `CoordAugmentation`
+    rope_jitter_coords: float | None = None
+    rope_rescale_coords: float | None = None
     rel_bias: str = "none"  # "table", "mlp", "decomposed", "alibi" or a registered name
     rel_bias_dim: int = 128  # the width of "mlp"
     rel_bias_mode: str = "cr"  # or "swin"; see `MlpBias`
@@ -61,6 +65,9 @@ class Arguments:
 
     def __post_init__(self) -> None:
         check_ranges(vars(self))
+        for name in COORD_AUGMENTATIONS if self.rope not in ("axial", "mixed") else ():
+            if getattr(self, name) is not None:
+                raise ValueError(f"{name} acts on axial and mixed RoPE, not on rope={self.rope!r}. Leave it out.")
         if self.coords is not None:
             check_choice("coords", self.coords, ("index", "rescaled"))
             if self.rope_coords != "centered":  # which is a way of rescaling

@@ -11,6 +11,7 @@ from timm.layers import LayerNorm, LayerScale, Mlp, RmsNorm, SwiGLUPacked, get_a
 from torch import Tensor, nn
 
 from ..layers.attention import Attention, head_width
+from ..layers.augmentation import CoordAugmentation
 from ..layers.block import Block
 from ..layers.checks import check_choice
 from ..layers.patch_embed import PatchEmbed, checked_sizes, patch_counts
@@ -19,7 +20,7 @@ from ..layers.saved_sizes import State, saved_size, size_buffer
 from ..layout.grid import zero_outside
 from ..ops.resample import resample_embedding
 from ..system.timm_private import update_model_args, update_model_input_size
-from .arguments import Arguments, Size, VitArguments
+from .arguments import COORD_AUGMENTATIONS, Arguments, Size, VitArguments
 from .limits import check_learned_grid
 from .timm_api import TimmModel
 
@@ -62,6 +63,8 @@ class Backbone(TimmModel):
         self.dynamic_img_size = True
         self.feature_info: list[dict[str, Any]] = []
         self.patch_embed = patch_embed
+        ranges = [getattr(args, name) for name in COORD_AUGMENTATIONS]
+        self.coord_augmentation = CoordAugmentation(patch_embed.num_axes, *ranges) if any(ranges) else None
         if args.abs_pos or (args.rel_bias == "table" and isinstance(args, VitArguments)):
             check_learned_grid(patch_embed.grid_size)
         shape = (1, patch_embed.num_patches, args.embed_dim)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -115,7 +115,24 @@ def _take_feature_cfg(backbone: type[Backbone], defaults: dict[str, Any], kwargs
         cfg["out_indices"] = min(3, arguments["depth"])
     if (chosen := kwargs.pop("out_indices", None)) is not None:
         cfg["out_indices"] = chosen
-    return cfg | (kwargs.pop("feature_cfg", None) or {})
+    cfg |= kwargs.pop("feature_cfg", None) or {}
+    if kwargs.get("features_only"):
+        _check_out_indices(cfg["out_indices"], arguments, is_swin)
+    return cfg
+
+
+def _check_out_indices(chosen: int | Sequence[int], arguments: dict[str, Any], is_swin: bool) -> None:
+    remedy = "Choose among those."
+    if is_swin:
+        count, maps = len(arguments["depths"]), "stages"
+    elif arguments.get("pyramid"):
+        count, maps = len(STRIDES), "levels of its pyramid"
+        remedy = "If yours are the numbers of blocks, pass pyramid=False, which gives those blocks' maps."
+    else:
+        count, maps = arguments["depth"], "blocks"
+    indices = [-chosen] if isinstance(chosen, int) else chosen  # a number means that many of the last
+    if not all(-count <= index < count for index in indices):
+        raise ValueError(f"out_indices={chosen} must lie among this model's {count} {maps}, 0 to {count - 1}. {remedy}")
 
 
 def _checked_output_stride(stride: int, is_pyramid: bool, is_swin: bool) -> int:
@@ -135,7 +152,7 @@ def _checked_output_stride(stride: int, is_pyramid: bool, is_swin: bool) -> int:
 def _check_has_weights(name: str, cfg: PretrainedCfg) -> None:
     if not (cfg.has_weights or cfg.state_dict):
         family = name.rsplit("_", 1)[0]
-        names = sorted({tagged.split(".")[0] for tagged in timm.list_pretrained(f"{family}_*")})
+        names = timm.list_pretrained(name) or sorted({own.split(".")[0] for own in timm.list_pretrained(f"{family}_*")})
         raise RuntimeError(
             f"No pretrained weights exist for {name}. These have some: {', '.join(names)}. "
             "Or pass pretrained=False, or bring another model over with timm_rope_vit.convert."

@@ -13,6 +13,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("reg_tokens", "neck_chans", "pixel_head_chans"), (0, 16_384)),
     **dict.fromkeys(("img_size", "input_size"), (1, 32_768)),
     **dict.fromkeys(("drop_rate", "proj_drop_rate", "attn_drop_rate", "drop_path_rate", "pos_drop_rate"), (0, 1)),
+    **dict.fromkeys(("rope_jitter_coords", "rope_rescale_coords"), (1, 1024)),
+    "rope_shift_coords": (0, 32_768),
     "patch_size": (1, 1024),
     "num_heads": (1, 1024),
     "num_classes": (-1, 10_000_000),  # timm reads -1 as no classifier

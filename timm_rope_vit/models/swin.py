@@ -69,11 +69,18 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
     def _encode(self, x: Tensor, image_sizes: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The features, and each image's grid of patches if they differ."""
         x, grid_sizes = self._patches(x, image_sizes)
-        if grid_sizes is None:
+        warp = self._warp(x)
+        if grid_sizes is None and warp is None:
             return self.norm(self.layers(x)), grid_sizes
         for i, stage in enumerate(self.layers):
-            x = stage(x, merged_grid_sizes(grid_sizes, i))
+            x = stage(x, merged_grid_sizes(grid_sizes, i), warp)
         return self._finish(x, grid_sizes), grid_sizes
+
+    def _warp(self, x: Tensor) -> Tensor | None:
+        if self.coord_augmentation is None:
+            return None
+        else:  # TorchScript compiles whatever follows a return
+            return self.coord_augmentation(x)
 
     def _finish(self, x: Tensor, grid_sizes: Tensor | None) -> Tensor:
         return zero_outside(self.norm(x), merged_grid_sizes(grid_sizes, len(self.layers) - 1), -1)
@@ -101,10 +108,12 @@ class SwinTransformer(Backbone, arguments=SwinArguments):
         take, last = feature_take_indices(len(self.layers), indices)
         final = len(self.layers) - 1
         x, grid_sizes = self._patches(x, image_sizes)
+        warp = self._warp(x)
+        is_plain = grid_sizes is None and warp is None
         features: list[Tensor] = []
         for i, stage in enumerate(self.layers):
             if i <= last or not stop_early:
-                x = stage(x) if grid_sizes is None else stage(x, merged_grid_sizes(grid_sizes, i))
+                x = stage(x) if is_plain else stage(x, merged_grid_sizes(grid_sizes, i), warp)
                 if i in take:
                     y = self._finish(x, grid_sizes) if norm and i == final else x
                     for name, stage_norm in self.stage_norms.items():  # TorchScript cannot look one up

@@ -26,15 +26,11 @@ _CHOICES: dict[str, dict[object, dict[str, Any]]] = {
     "strict_img_size": {False: {}},
 }
 _ONE_INIT = "Weights start as with timm's default, a truncated normal; initialise them yourself for another scheme."
-_NO_AUGMENTED_COORDS = 'Coordinates are not augmented here; train on several sizes with coords="rescaled".'
 _ADVICE = {
     "rope_type": 'Pass rope="axial" or "mixed". DINOv3\'s is rope="axial", rope_axes="yx", rope_coords="centered".',
     "rope_grid_indexing": 'Pass rope_axes="xy" or "yx".',
     "rope_grid_offset": 'Patches count from zero; rope_coords="centered" puts the origin in the middle.',
     "rope_rotate_half": "Pairs are adjacent channels here; timm_rope_vit.convert reorders trained weights.",
-    "rope_shift_coords": _NO_AUGMENTED_COORDS,
-    "rope_jitter_coords": _NO_AUGMENTED_COORDS,
-    "rope_rescale_coords": _NO_AUGMENTED_COORDS,
     "use_rot_pos_emb": 'Pass rope="axial", "mixed" or "none".',
     "attn_type": "There is one attention; rope, rel_bias, qk_norm and cosine_attn choose what it does.",
     "pos_embed": "Pass abs_pos=True or False.",

@@ -163,6 +163,9 @@ class VisionTransformer(Backbone, arguments=VitArguments):
             layout = with_table_index(layout)
         if self.has_table and any(self.is_windowed):
             windowed = with_table_index(windowed)
+        if self.coord_augmentation is not None:
+            warp = self.coord_augmentation(x)
+            layout, windowed = layout.warped(warp), windowed.warped(warp)
 
         taken: list[Tensor] = []
         for i, block in enumerate(self.blocks):
