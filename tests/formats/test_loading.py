@@ -6,6 +6,8 @@ import torch
 from support import SMALL_SWIN, SMALL_VIT, SWINS, TINY, from_state, sharpen, small
 from torch.testing import assert_close
 
+from timm_rope_vit.models.own_weights import SOURCES
+
 TIMM_TWINS = {
     "vit_rope_axial_small": "vit_small_patch16_rope_224",
     "vit_rope_mixed_small": "vit_small_patch16_rope_mixed_224",
@@ -17,7 +19,7 @@ TIMM_TWINS = {
 TIMM_HOSTED = {  # one tag per entrypoint
     name.split(".")[0]: name
     for name in timm.list_models(module="entrypoints", pretrained=True)
-    if timm.get_pretrained_cfg(name).hf_hub_id.startswith("timm/")
+    if timm.get_pretrained_cfg(name).hf_hub_id.startswith("timm/") and name not in SOURCES
 }.values()
 
 
@@ -63,9 +65,9 @@ def test_published_layouts_adapt_classes_channels_size_and_pooling(name):
 
 def test_every_published_checkpoint_points_at_its_source():
     cfgs = {name: timm.get_pretrained_cfg(name) for name in timm.list_models(module="entrypoints", pretrained=True)}
-    assert len(cfgs) == 2 * 12 + 6 + 11 + 4 + 10 + 3 + 12 + 3 + 6 + 1 + 2
+    assert len(cfgs) == 2 * 12 + 6 + 11 + 4 + 10 + 3 + 12 + 3 + 6 + 1 + 4
     sources = {cfg.hf_hub_id for cfg in cfgs.values()}
-    assert len(sources) == len(cfgs) - 6 - 2  # the RoPE pyramids and our own weights share those of other names
+    assert len(sources) == len(cfgs) - 6 - 1  # the RoPE pyramids share those of other names, as do two of our tags
     assert sources >= {f"timm/{name}" for name in timm.list_models(module="swin_transformer_v2", pretrained=True)}
     expected = {
         "vit_relbias_sam_huge.sa1b": ("facebook/sam-vit-huge", 1.0, "apache-2.0"),
@@ -169,7 +171,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_whatever_the_head(name, adapt
 
 def test_a_vit_trained_without_rope_is_not_taken_for_one():
     plain = timm.create_model("deit3_small_patch16_224", num_classes=5, **SMALL_VIT)
-    with pytest.raises(ValueError, match=r"lacks .*rope"):
+    with pytest.raises(ValueError, match='If not, pass rope="none"'):
         from_state("vit_rope_axial_ape_small", plain.state_dict())
 
 

@@ -74,11 +74,7 @@ ENTRYPOINTS["vit_relbias_dinov2_small"] = (VisionTransformer, _VIT_SIZES["small"
 
 # `register_model` looks this name up in the entrypoint's module.
 default_cfgs = generate_default_cfgs(
-    {
-        f"{name}.{tag}".rstrip("."): cfg
-        for name in ENTRYPOINTS
-        for tag, cfg in pretrained_cfgs(*name.rsplit("_", 1)).items()
-    }
+    {f"{name}.{tag}": cfg for name in ENTRYPOINTS for tag, cfg in pretrained_cfgs(*name.rsplit("_", 1)).items()}
 )
 
 

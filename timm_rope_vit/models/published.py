@@ -6,7 +6,7 @@ from typing import Any
 from timm.models import PretrainedCfg, get_pretrained_cfg
 
 from ..formats.notes import Cfg, write_note
-from .own_weights import AUGREG_TAG, DINOV2_TAG, SOURCES, origin_of
+from .own_weights import ANYSIZE_TAG, AUGREG_TAG, DINOV2_TAG, SOURCES, origin_of
 
 _AUGREG = "augreg_in21k_ft_in1k"
 _SWIN_TAGS = {
@@ -50,6 +50,8 @@ def tag_arguments(name: str, tag: str | None) -> dict[str, Any]:
         return {"init_values": 0, "rope": "mixed"}
     if tag == AUGREG_TAG:
         return {"init_values": 0}
+    if tag == ANYSIZE_TAG:
+        return {"init_values": 0, "coords": "rescaled"}
     variant = (tag or "").partition("_ms_")[0]
     if not name.startswith("swinv2") or variant not in _SWINV2_WINDOWS:
         return {}
@@ -57,7 +59,7 @@ def tag_arguments(name: str, tag: str | None) -> dict[str, Any]:
 
 
 def pretrained_cfgs(family: str, size: str) -> dict[str, PretrainedCfg]:
-    """Configs by tag, the default first. A model without weights has one, untagged."""
+    """Configs by tag, the default first. A model without published weights has an untagged one."""
     family = family.replace("pyramid_rope", "rope")  # a pyramid adds no weights to its backbone
     backbone, _, encoding = family.partition("_")
     if backbone == "swin":
@@ -93,11 +95,15 @@ def pretrained_cfgs(family: str, size: str) -> dict[str, PretrainedCfg]:
         cfgs["naver_original_in1k"] = replace(cfgs["naver_in1k"], hf_hub_id=repo, hf_hub_filename="pytorch_model.bin")
         if (family, size) == ("vit_rope_mixed_ape", "small"):
             cfgs[_AUGREG] = _from_timm(f"vit_small_patch16_224.{_AUGREG}")
-        if (family, size) == ("vit_rope_axial", "small"):
-            source = _from_timm(f"vit_small_patch16_224.{_AUGREG}")
-            cfgs[AUGREG_TAG] = _with_our_update(source, f"{family}_{size}.{AUGREG_TAG}")
-        return cfgs
-    return {"": plain}
+        return cfgs | _from_augreg(family, size)
+    # The star keeps the bare name the default. A tag has arguments of its own, which would change that model.
+    return _from_augreg(family, size) | {"*": plain}
+
+
+def _from_augreg(family: str, size: str) -> dict[str, PretrainedCfg]:
+    tags = [tag for tag in (ANYSIZE_TAG, AUGREG_TAG) if f"{family}_{size}.{tag}" in SOURCES]
+    source = f"vit_{size}_patch16_224.{_AUGREG}"
+    return {tag: _with_our_update(_from_timm(source), f"{family}_{size}.{tag}") for tag in tags}
 
 
 def _with_our_update(source: PretrainedCfg, name: str) -> PretrainedCfg:
