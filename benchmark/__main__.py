@@ -18,7 +18,7 @@ from measure import interleaved, matmul_gflops, peak_memory
 from workloads import ONNX_FOLDER, Workload
 
 from timm_rope_vit import set_attention_backend
-from timm_rope_vit.ops.backend import cpu_has_bf16
+from timm_rope_vit.system.devices import cpu_has_bf16
 
 CUDA_START_LIMIT = 360  # seconds after which no case starts, so that each piece of gpu.sh ends in time
 

@@ -6,7 +6,7 @@ from cases import GROWTH_MODELS, GROWTH_SIZES, TIMM_BIAS, TIMM_BIAS_MAX_SIZE
 from measure import peak_memory
 from workloads import Workload
 
-from timm_rope_vit.inference.figures import new_figure
+from timm_rope_vit.inference.overlay import new_figure
 
 Curves = dict[str, dict[int, tuple[float, float]]]  # model -> size -> (megabytes, seconds)
 

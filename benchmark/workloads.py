@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 import timm_rope_vit
-from timm_rope_vit.exporting.to_onnx import write_graph
 
 Step = Callable[[], object]
 
@@ -41,10 +40,12 @@ class Workload:
 
     def exported(self) -> Path:
         """The file is kept for the run, so that a fresh process need not export it again."""
+        from timm_rope_vit.exporting.to_onnx import write_graph  # a GPU machine may lack the onnx extra
+
         file = Path(os.environ[ONNX_FOLDER], f"{self.model}.onnx")
         if not file.exists():
             model = timm.create_model(self.model, **self.arguments).eval()
-            write_graph(model, file, model.pretrained_cfg["input_size"], {})
+            write_graph(model, file, {"input_size": model.pretrained_cfg["input_size"]})
         return file
 
     def build(self, device: str) -> Step:

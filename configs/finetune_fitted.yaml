@@ -18,7 +18,8 @@ sched_on_updates: true
 warmup_epochs: 1
 warmup_lr: 1.0e-7
 
-scale: [0.5, 1.0]
+scale: [1.0, 1.0]  # with any ratio, each crop is the whole photo, as the fitted model saw it
+ratio: [0.001, 1000.0]
 color_jitter: 0.0
 smoothing: 0.0  # it would undo the head's calibration
 

@@ -4,7 +4,7 @@
 # Size, mean and std come from the weights. For another size, add --img-size 384: the model needs no change.
 device_modules: [timm_rope_vit]  # makes a plain `python train.py` import the plugin
 
-model: vit_rope_mixed_ape_small.augreg_in21k_ft_in1k  # AugReg's ViT-S, with RoPE that starts at zero
+model: vit_rope_axial_small.anysize
 pretrained: true
 drop_path: 0.1
 

@@ -19,7 +19,7 @@ from tqdm import trange
 
 import timm_rope_vit
 
-PRETRAINED = "vit_rope_axial_small.augreg_distilled"
+PRETRAINED = "vit_rope_axial_small.anysize"
 SIZES, STEPS, BATCH = (16, 20, 24), 1000, 48  # training at several sizes keeps accuracy at others
 FOLDER = Path("output/digits")
 
@@ -41,7 +41,8 @@ def name_a_photo() -> None:
     if not sys.stderr.isatty():
         disable_progress_bars()
     try:  # without a network this fails at once, where timm's download retries for most of a minute
-        snapshot_download(timm.get_pretrained_cfg(PRETRAINED).hf_hub_id, allow_patterns="model.safetensors")
+        repository, revision = timm.get_pretrained_cfg(PRETRAINED).hf_hub_id.split("@")
+        snapshot_download(repository, revision=revision, allow_patterns="model.safetensors")
     except OSError:
         print("   Skipped: the weights (88 MB) come from the Hugging Face Hub, which cannot be reached.")
         return

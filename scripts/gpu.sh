@@ -2,9 +2,10 @@
 # On a machine with a GPU: the CUDA tests and the benchmark, in pieces of under ten minutes, the most telling first.
 # Usage: scripts/gpu.sh [--list | PIECE...]. Each piece writes to $RESULTS/PIECE.txt as it goes.
 # It uses the Python on the PATH and installs nothing. Libraries that were brought along can be on PYTHONPATH.
+# The first piece and the benchmark need only timm and einops. The tests need the test extra.
 set -uo pipefail
 
-pieces=(models speed kernels large graphs commands compiled growth)
+pieces=(headline models speed kernels large graphs commands compiled growth)
 limit_seconds=570
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -18,6 +19,7 @@ benchmark() { limited "$root/benchmark" --device cuda --only "$1"; }
 run_piece() {
   local models=$root/tests/integration/test_cuda.py
   case $1 in
+    headline) limit_seconds=280 limited "$root/benchmark/headline.py" ;;
     models) tests "$models" -k "every_design or real_widths or masked_windows" ;;
     speed) benchmark '^time.*batch 128(?!.*compiled)' ;;
     kernels) tests "$root/tests/ops" ;;

@@ -17,7 +17,6 @@ from torchvision.transforms.functional import normalize, pil_to_tensor
 from tqdm import tqdm
 
 import timm_rope_vit
-from timm_rope_vit.inference.dense import dense_features
 
 CLASSES = ("sky", "building", "pole", "road", "pavement", "tree", "sign", "fence", "car", "pedestrian", "cyclist")
 VOID = len(CLASSES)
@@ -25,6 +24,10 @@ PROBE_SIZE, PROBE_GRID = (728, 952), (52, 68)
 
 Sample = tuple[Tensor, Tensor]  # (3, height, width) normalised pixels, and (height, width) classes
 Features = Callable[[Tensor], Tensor]  # (images, 3, height, width) -> (images, rows, columns, width)
+
+
+def dense_features(model: torch.nn.Module) -> Features:
+    return lambda images: model.as_feature_map(model.forward_features(images), images.shape[2:])
 
 
 def as_input(image: Image.Image) -> Tensor:

@@ -24,6 +24,7 @@ from camvid import (
     Sample,
     as_input,
     compare,
+    dense_features,
     fit_probe,
     mean_iou,
     read,
@@ -39,9 +40,9 @@ from timm.data import ImageNetInfo
 from torch import Tensor
 
 from timm_rope_vit import convert, read_image
-from timm_rope_vit.inference.dense import dense_features, principal_picture
-from timm_rope_vit.inference.figures import new_figure
-from timm_rope_vit.inference.running import eval_transform
+from timm_rope_vit.inference.embedding import principal_picture
+from timm_rope_vit.inference.overlay import new_figure
+from timm_rope_vit.inference.transforms import eval_transform
 from timm_rope_vit.models.backbone import Backbone
 
 T = TypeVar("T")

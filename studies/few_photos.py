@@ -1,31 +1,37 @@
 """Classifiers from a few photos: `fit`, the printed fine-tune, and fastai's `fine_tune(8)`, on the same images.
 
-A SET is a folder with one subfolder of photos per class, at any depth. Each class gives SHOTS photos to `prepare`, and
-others to two parts that no route sees: "choice", for choosing defaults, and "test", for reporting. The routes run the
-commands that `prepare` prints, so TIMM must name a clone of timm. Finished runs are kept in WORK, and not repeated.
-
-The manual's sets are photos from these GitHub repositories: nairshanker/Final_RICEproject_ImageRecognition_flowers,
-marcusklasson/GroceryStoreDataset (six kinds of fruit), palewithout/RSSCN7 and congduytran12/Trash-Classification-.
+CLONE is a clone of one of these GitHub repositories:
+  fruit   marcusklasson/GroceryStoreDataset       tiles  abin24/Magnetic-tile-defect-datasets.
+  rsscn7  palewithout/RSSCN7                      trash  congduytran12/Trash-Classification-
+Half of each class's groups may be trained on, and the other half gives the test photos, which choose nothing. The
+routes run the commands that `prepare` prints, so for "tuned" TIMM must name a clone of timm. "strangers" counts the
+marks on the test photos of the other sets in WORK, and "peaks" the tiles whose evidence lies on the defect.
 """
 
 import argparse
 import contextlib
 import io
+import itertools
 import json
 import os
 import random
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
+from scipy.stats import binomtest
 
+import timm_rope_vit
 from timm_rope_vit.cli import main
 
 AUGREG = "vit_small_patch16_224.augreg_in21k_ft_in1k"
-PER_PART = 30  # photos of a class
-Result = dict[str, list[bool] | float]  # the hits on each part that has been scored, and the route's seconds
+SHOTS, TESTS = 15, 30  # photos of a class; `prepare` holds out a fifth of the first
+FRUIT = ("Apple", "Lemon", "Nectarine", "Orange", "Peach", "Satsumas")
+Groups = list[list[Path]]
 
 
 def core_seconds() -> float:
@@ -40,42 +46,85 @@ def command(*words: object) -> str:
     return printed.getvalue()
 
 
-def divide(photos: Path, shots: int, folder: Path) -> None:
-    for own in sorted({file.parent for file in photos.rglob("*.jpg")}):
-        files = sorted(own.glob("*.jpg"))
-        random.Random(0).shuffle(files)
-        parts = {"test": files[:PER_PART], "choice": files[PER_PART : 2 * PER_PART]}
-        for part, chosen in (parts | {"photos": files[2 * PER_PART :][:shots]}).items():
-            (folder / part / own.name).mkdir(parents=True, exist_ok=True)
-            for file in chosen:
-                shutil.copy(file, folder / part / own.name)
+def exposures_of_tiles(folder: Path) -> Groups:
+    """Neighbouring numbers show one tile."""
+    groups, last = [], -1000
+    for number, file in sorted((int(file.stem.split("_")[2]), file) for file in folder.glob("Imgs/*.jpg")):
+        groups += [[]] if number - last > 100 else []
+        groups[-1].append(file)
+        last = number
+    return groups
 
 
-def hits_of(model: str, part: str) -> list[bool]:
-    command("evaluate", model, part, "--json", "scores.json", "--overwrite")
-    wrong = {mistake["image"] for mistake in json.loads(Path("scores.json").read_text())["mistakes"]}
-    return [str(file) not in wrong for file in sorted(Path(part).glob("*/*"))]
+def classes_of(name: str, clone: Path) -> dict[str, Groups]:
+    if name == "tiles":
+        return {folder.name: exposures_of_tiles(folder) for folder in sorted(clone.glob("MT_*"))}
+    if name == "fruit":
+        return {kind: [[file] for file in sorted(clone.glob(f"dataset/t*/Fruit/{kind}/**/*.jpg"))] for kind in FRUIT}
+    folders = sorted(
+        {file.parent for file in (clone / "dataset-resized" if name == "trash" else clone).glob("*/*.jpg")}
+    )
+    return {folder.name: [[file] for file in sorted(folder.glob("*.jpg"))] for folder in folders}
 
 
-def our_routes(model: str | None, flags: list[str], parts: list[str]) -> dict[str, Result]:
-    """`flags` go to train.py, after the printed ones. The fine-tune's seconds include those of `fit`."""
-    printed = command("prepare", "photos", "data", *(["--model", model] if model else []))
-    fit, train, export, _ = (shlex.split(line)[1:] for line in printed.splitlines() if line.startswith("  timm-rope"))
-    results, seconds = {}, 0.0
-    for route, commands, folder in (("fit", [fit], "data-fit"), ("tuned", [train + flags, export], "data-model")):
-        start = core_seconds()
-        for words in commands:
-            command(*words)
-        seconds += core_seconds() - start
-        results[route] = {"seconds": seconds} | {part: hits_of(folder, part) for part in parts}
-    return results
+def divide(classes: dict[str, Groups]) -> None:
+    """Write photos/CLASS/scene_N/ and test/CLASS/scene_N/, with as many groups as there are."""
+    numbers = itertools.count()
+    for name, groups in classes.items():
+        draw = random.Random(0)
+        draw.shuffle(groups)
+        for group in groups:
+            draw.shuffle(group)
+        for part, own, count in (("photos", groups[0::2], SHOTS), ("test", groups[1::2], TESTS)):
+            folders = [Path(part, name, f"scene_{next(numbers)}") for _ in own]
+            turns = (zip(folders, turn, strict=True) for turn in itertools.zip_longest(*own))
+            for folder, file in [pair for turn in turns for pair in turn if pair[1]][:count]:
+                folder.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, folder)
 
 
-def fastai_route(parts: list[str]) -> dict[str, Result]:
+def our_route(route: str) -> None:
+    """A fine-tune's seconds leave out those of `fit`, which must have run."""
+    folder = "data-fit" if route == "fit" else "data-model"
+    fit, train, export, _ = (shlex.split(line)[1:] for line in Path("commands.txt").read_text().splitlines())
+    start = core_seconds()
+    for words in [fit] if route == "fit" else [train, export]:
+        print(command(*words)[-700:])
+    seconds = core_seconds() - start
+    command("evaluate", folder, "test", "--json", f"{route}.json", "--overwrite")
+    scores = json.loads(Path(f"{route}.json").read_text())
+    marked = f"{scores.get('unfamiliar')} of {scores['images']} marked"
+    print(f"{route}: {scores['top1']:.1f} {np.round(scores['interval'], 1)} in {seconds:.0f} s; {marked}", flush=True)
+
+
+def share(title: str, hits: list[bool]) -> None:
+    interval = binomtest(sum(hits), len(hits)).proportion_ci(method="wilson")
+    print(f"{title}: {100 * np.mean(hits):.1f} {np.round(100 * np.array(interval), 1)} of {len(hits)}", flush=True)
+
+
+def strangers() -> None:
+    others = [folder for folder in sorted(Path.cwd().parent.glob("*/test")) if folder.parent != Path.cwd()]
+    files = [file for folder in others for file in sorted(folder.rglob("*.jpg"))[::9]]
+    share("Strangers marked", [result.unfamiliar for result in timm_rope_vit.predict("data-fit", files)])
+
+
+def peaks(clone: Path) -> None:
+    """Among tiles with a defect that get the right class, those whose best patch touches it. Any patch is chance."""
+    hits, chances = [], []
+    files = [file for file in sorted(Path("test").rglob("*.jpg")) if file.parts[1] != "MT_Free"]
+    for file, result in zip(files, timm_rope_vit.predict("data-fit", files), strict=True):
+        mask = Image.open(clone / file.parts[1] / "Imgs" / f"{file.stem}.png").convert("F")
+        touches = np.asarray(mask.resize(result.evidence.shape[::-1], Image.Resampling.BOX)) > 0
+        if result.label == file.parts[1] and touches.any():
+            hits.append(bool(touches.flat[result.evidence.argmax()]))
+            chances.append(touches.mean())
+    share(f"Peaks on a defect, where chance gives {100 * np.mean(chances):.1f}", hits)
+
+
+def fastai_route() -> None:
     """Its documented defaults, on the split that `prepare` made."""
     from fastai.vision import all as fastai
 
-    command("prepare", "photos", "data")
     batch_size = min(64, len(list(Path("data/train").glob("*/*"))) // 4)
     start = core_seconds()
     transforms = {"item_tfms": fastai.Resize(224), "batch_tfms": fastai.aug_transforms()}
@@ -85,59 +134,29 @@ def fastai_route(parts: list[str]) -> dict[str, Result]:
     learner = fastai.vision_learner(loaders, AUGREG)
     with learner.no_bar(), learner.no_logging():
         learner.fine_tune(8)
-        result: Result = {"seconds": core_seconds() - start}
-        for part in parts:
-            files = sorted(Path(part).glob("*/*"))
-            guesses = learner.get_preds(dl=loaders.test_dl(files))[0].argmax(dim=1).tolist()
-            result[part] = [
-                loaders.vocab[guess] == file.parent.name for guess, file in zip(guesses, files, strict=True)
-            ]
-    return {"tuned": result}
-
-
-def measure(work: Path, photos: Path, shots: int, model: str | None, flags: list[str], parts: list[str]) -> None:
-    name = " ".join([model or "default", *flags]).replace("/", "_")
-    file = (work / f"{photos.name} {shots}" / f"{name}.json").resolve()
-    if file.exists():
-        return
-    folder, home = file.with_name(f"{name}.scratch"), Path.cwd()
-    shutil.rmtree(folder, ignore_errors=True)
-    divide(photos, shots, folder)
-    torch.manual_seed(0)
-    os.chdir(folder)
-    file.write_text(json.dumps(fastai_route(parts) if model == "fastai" else our_routes(model, flags, parts)))
-    os.chdir(home)
-    shutil.rmtree(folder)
-
-
-def with_interval(values: np.ndarray) -> str:
-    """A mean in percent, and its 95% interval by the normal approximation."""
-    mean, radius = 100 * values.mean(), 196 * values.std() / len(values) ** 0.5
-    return f"{mean:5.1f} ({mean - radius:.1f} to {mean + radius:.1f})"
-
-
-def report(work: Path, part: str) -> None:
-    for file in sorted(work.glob("*/*.json")):
-        routes = json.loads(file.read_text())
-        hits = {route: np.array(result[part], float) for route, result in routes.items() if part in result}
-        cells = [f"{route} {with_interval(own)} in {routes[route]['seconds']:.0f} s" for route, own in hits.items()]
-        if len(hits) == 2:
-            cells.append(f"gain {with_interval(hits['tuned'] - hits['fit'])}")
-        if hits:
-            print(f"{file.parent.name}, {file.stem}, n={len(hits['tuned'])}:", "; ".join(cells))
+        seconds, files = core_seconds() - start, sorted(Path("test").rglob("*.jpg"))
+        guesses = learner.get_preds(dl=loaders.test_dl(files))[0].argmax(dim=1).tolist()
+    hits = [loaders.vocab[guess] == file.parts[1] for guess, file in zip(guesses, files, strict=True)]
+    share(f"fastai in {seconds:.0f} s", hits)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("work", type=Path, metavar="WORK")
-    parser.add_argument("sets", type=Path, nargs="*", metavar="SET")
-    parser.add_argument("--shots", type=int, nargs="+", default=[10, 50])
-    parser.add_argument("--model", help='a backbone for `prepare --model`, or "fastai"')
-    parser.add_argument("--flags", type=shlex.split, default=[], help='for train.py, as in --flags="--lr 1e-4"')
-    parser.add_argument("--parts", nargs="+", choices=("choice", "test"), default=["test"])
+    parser.add_argument("set", choices=("fruit", "rsscn7", "tiles", "trash"))
+    parser.add_argument("clone", type=Path, metavar="CLONE")
+    parser.add_argument("work", type=Path, metavar="WORK", help="a folder for the data and the models")
+    parser.add_argument(
+        "--routes", nargs="+", choices=("fit", "tuned", "fastai", "strangers", "peaks"), default=["fit"]
+    )
     args = parser.parse_args()
-    for photos in args.sets:
-        for shots in args.shots:
-            measure(args.work, photos, shots, args.model, args.flags, args.parts)
-    for part in args.parts:
-        report(args.work, part)
+    clone = args.clone.resolve()
+    (args.work / args.set).mkdir(parents=True, exist_ok=True)
+    os.chdir(args.work / args.set)
+    if not Path("data").exists():
+        divide(classes_of(args.set, clone))
+        lines = command("prepare", "photos", "data").splitlines()
+        Path("commands.txt").write_text("\n".join(line for line in lines if line.startswith("  timm-rope")))
+    torch.manual_seed(0)
+    others = {"fastai": fastai_route, "strangers": strangers, "peaks": partial(peaks, clone)}
+    for route in args.routes:
+        others.get(route, partial(our_route, route))()

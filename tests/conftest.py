@@ -19,7 +19,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _seeded_on_the_default_backend():
+def _seeded_on_the_default_backend(monkeypatch):
+    """The commands run in float32 whatever the CPU, so that they can be held to exact values."""
+    monkeypatch.setattr("timm_rope_vit.system.devices.cpu_has_bf16", lambda: False)
     torch.manual_seed(0)
     yield
     timm_rope_vit.set_attention_backend("auto")
@@ -28,7 +30,7 @@ def _seeded_on_the_default_backend():
 @pytest.fixture(scope="session")
 def timm_checkout():
     if "TIMM_CHECKOUT" not in os.environ:
-        pytest.skip("set TIMM_CHECKOUT to a checkout of huggingface/pytorch-image-models")
+        pytest.skip("timm's scripts are not installed with it; set TIMM_CHECKOUT to a folder that has them")
     return Path(os.environ["TIMM_CHECKOUT"])
 
 
@@ -44,6 +46,13 @@ def cli(capsys):
             return main([str(argument) for argument in arguments]), *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def few_patches(monkeypatch):
+    """For the tests' backbones, whose 16 patches cover their photos as 256 do a real one's."""
+    monkeypatch.setattr("timm_rope_vit.tasks.classification.fitting._FEW_PATCHES", 16)
+    monkeypatch.setattr("timm_rope_vit.tasks.classification.fitting._MANY_PATCHES", 64)
 
 
 @pytest.fixture

@@ -14,7 +14,8 @@ import timm.utils
 import torch
 from PIL import ExifTags, Image
 
-import timm_rope_vit  # noqa: F401
+from timm_rope_vit.inference.running import Hardware, Runner
+from timm_rope_vit.system.outputs import LEDGER
 
 ROOT = Path(__file__).parents[1]
 COMMAND = Path(sys.executable).with_name("timm-rope-vit")
@@ -60,6 +61,11 @@ def from_state(name, state, **kwargs):
     """Load a state dict the way `pretrained=True` loads a published file."""
     overlay = {"state_dict": dict(state), "num_classes": 5, "input_size": (3, 16, 16)}
     return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **small_args(name) | kwargs).eval()
+
+
+def preprocess(model, file, transform):
+    """As the commands do."""
+    return transform(Runner(model, Hardware.of("cpu")).read(file))
 
 
 def gradients(output, tensors):
@@ -151,9 +157,22 @@ def photos(root, kind, per_class=6):
     return root
 
 
+def marked_strips(root, count, seed):
+    """Wide noise, whose class is the colour of a spot at one end. Gives each file's end."""
+    draw, ends = np.random.default_rng(seed), {}
+    for index in range(count):
+        pixels, name, end = draw.integers(90, 130, (16, 64, 3), np.uint8), "ab"[index % 2], index // 2 % 2
+        pixels[:8, 56 * end :][:, :8] = (255, 0, 0) if name == "a" else (0, 0, 255)
+        Path(root, name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(f"{root}/{name}/{index}.png")
+        ends[f"{root}/{name}/{index}.png"] = end
+    return ends
+
+
 def contents(folder):
-    """Every file below a folder, by its relative path."""
-    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    """Every file below a folder, by its relative path, but for the ledgers of what was written."""
+    files = (file for file in folder.rglob("*") if file.is_file() and file.name != LEDGER)
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
 
 
 def save_run(file, model, name, data_dir, *, ema=None, metric=None, epoch=2, prefix="", **overrides):

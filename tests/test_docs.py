@@ -6,12 +6,14 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import segmentation_models_pytorch as smp
+import timm
 import torch
 import transformers
 from painted import paint
@@ -106,11 +108,23 @@ def is_painted_as_by_hand(file):
     return np.equal(Image.open(file), Image.open("later/masks/7.png")).all(axis=2).mean() > 0.95
 
 
+@pytest.fixture
+def _with_timm_to_clone(timm_checkout, tmp_path, monkeypatch):
+    shutil.copytree(timm_checkout, source := tmp_path / "upstream", ignore=shutil.ignore_patterns(".git"))
+    identity = "-c user.name=test -c user.email=test@example.org"
+    run("bash", "-ec", f"git init -q; git add train.py; git {identity} commit -qm scripts", cwd=source)
+    monkeypatch.setenv("GIT_CONFIG_COUNT", "1")
+    monkeypatch.setenv("GIT_CONFIG_KEY_0", f"url.{source}.insteadOf")
+    monkeypatch.setenv("GIT_CONFIG_VALUE_0", "https://github.com/huggingface/pytorch-image-models")
+
+
 @ci
-def test_the_readme_gives_features_a_classifier_and_a_segmenter(follow):
+def test_the_readme_gives_a_fine_tune_features_a_classifier_and_a_segmenter(_with_timm_to_clone, follow):
     page = follow("README.md")
+    tuned = timm.create_model("local-dir:pets-model", pretrained=True)
+    assert (tuned.pretrained_cfg["label_names"], tuned.blocks[0].attn.rope.coords) == (["cat", "dog"], "rescaled")
     assert page["tokens"].shape == (1, 1 + 20 * 80, 384)
-    assert re.search(r"photo.jpg\n.* dog\n", page["printed"])
+    assert re.search(r"photo.jpg\n.* dog", page["printed"])
     assert is_painted_as_by_hand("predicted/7.png")
 
 
@@ -118,18 +132,15 @@ def test_help_shows_the_readmes_routes(capsys):
     with pytest.raises(SystemExit):
         main(["--help"])
     shown = re.findall(r"^  (timm-rope-vit .*)", capsys.readouterr().out, re.MULTILINE)
-    assert shown == re.findall(r"^timm-rope-vit .*", README.read_text(), re.MULTILINE)
+    assert shown == re.findall(r"^timm-rope-vit .*", README.read_text().partition("## From photos")[2], re.MULTILINE)
 
 
 @slow
-def test_the_guide_to_classes_ends_with_a_fine_tuned_model(follow, timm_checkout, monkeypatch):
-    monkeypatch.setenv("GIT_CONFIG_COUNT", "1")
-    monkeypatch.setenv("GIT_CONFIG_KEY_0", f"url.{timm_checkout}.insteadOf")
-    monkeypatch.setenv("GIT_CONFIG_VALUE_0", "https://github.com/huggingface/pytorch-image-models")
+def test_the_guide_to_classes_ends_with_a_fine_tuned_model(_with_timm_to_clone, follow):
     assert follow("training.md")["printed"].count("Top-1 is 100.0") == 2
 
 
-@ci
+@slow
 def test_the_guide_to_masks_ends_with_new_ones(follow):
     assert follow("segmenting.md")["logits"].shape == (1, 3, 100, 150)
     assert is_painted_as_by_hand("predicted/7.png")

@@ -3,6 +3,7 @@
 import moving_digits
 import pytest
 import torch
+from support import among
 
 
 def test_a_clip_moves_as_its_label_says_and_a_shuffled_one_holds_four_of_its_places():
@@ -16,8 +17,7 @@ def test_a_clip_moves_as_its_label_says_and_a_shuffled_one_holds_four_of_its_pla
         assert all(any(torch.equal(frame, clip[0].roll(shift, -1)) for shift in range(0, 12, 2)) for frame in clip)
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize("name", moving_digits.MODELS)
+@pytest.mark.parametrize("name", among(moving_digits.MODELS, ci=["inflated"]))
 def test_each_model_learns_the_direction(name):
     assert moving_digits.train_and_score(moving_digits.MODELS[name]()) >= 95
 

@@ -7,7 +7,7 @@ from support import contents
 from torch.testing import assert_close
 from transformers_models import build, save
 
-from timm_rope_vit.inference.dense import principal_picture
+from timm_rope_vit.inference.embedding import principal_picture
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def pictures(tmp_path, monkeypatch):
 )
 def test_the_vectors_are_transformers_own(cli, tmp_path, pictures, case, native, vector):
     save(theirs := build(case), tmp_path / "model")
-    code, _, err = cli("embed", "model", "gone.png", "photos", "--out", "vectors", *["--native"] * native)
+    code, _, err = cli("embed", "model", "gone.png", "photos", "--out", "vectors", "--native" if native else "--crop")
     assert (code, err.split(":")[0]) == (1, "gone.png")
     saved, processor = np.load("vectors.npz"), transformers.ViTImageProcessorPil(size=16, do_resize=not native)
     expected = [vector(theirs, processor(Image.open(file), return_tensors="pt").pixel_values) for file in pictures]
@@ -80,7 +80,7 @@ def test_the_pictures_appear_with_the_maps_or_not_at_all(cli, tmp_path, pictures
     assert sorted(before := contents(tmp_path / "out")) == ["maps-0.png", "maps-1.png", "maps.npz"]
 
     drawn = iter([Image.new("RGB", (1, 1))])
-    monkeypatch.setattr("timm_rope_vit.inference.dense.enlarged", lambda _: next(drawn, None) or Image.open("gone"))
+    monkeypatch.setattr("timm_rope_vit.inference.embedding.enlarged", lambda _: next(drawn, None) or Image.open("gone"))
     assert (cli(*command)[0], contents(tmp_path / "out")) == (1, before)
 
 
@@ -92,7 +92,7 @@ def test_the_picture_shows_the_largest_difference_in_red():
 
 
 def test_only_global_attention_limits_a_dense_images_size(cli, tmp_path, pictures, monkeypatch):
-    monkeypatch.setattr("timm_rope_vit.inference.dense.MAX_GLOBAL_PIXELS", 100)
+    monkeypatch.setattr("timm_rope_vit.inference.transforms.MAX_GLOBAL_PIXELS", 100)
     save(build("dinov2-bare"), tmp_path / "model")
     assert "timm-rope-vit distil" in cli("embed", "model", "photos", "--out", "maps", "--dense")[2]
     assert cli("convert", "model", "windowed", "--window-size", 4)[0] == 0

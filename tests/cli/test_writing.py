@@ -121,7 +121,7 @@ def test_no_command_replaces_the_model_that_it_reads(workplace, cli, command):
     save_run(workplace / "on.pth.tar", small("vit_rope_mixed_tiny"), "local-dir:model", "photos")
     before = contents(workplace)
     code, _, err = cli(*command.split(), "--overwrite")
-    assert (code, "Choose a new folder" in err, contents(workplace)) == (1, True, before)
+    assert (code, "is an input" in err, contents(workplace)) == (1, True, before)
 
 
 def test_a_second_writer_is_refused_and_disturbs_nothing(tmp_path):
@@ -139,3 +139,32 @@ def test_a_file_never_replaces_a_folder(tmp_path):
     with pytest.raises(FileExistsError), staged(tmp_path / "mine") as draft:
         draft.write_text("new")
     assert contents(tmp_path) == {"mine/notes": b"kept"}
+
+
+@pytest.mark.parametrize(
+    ("command", "changed"),
+    [
+        ("prepare", "data/classes.txt"),
+        ("export", "model/README.md"),
+        ("sweep", "sweep.md"),
+        ("embed", "vectors.npz"),
+        ("attention", "map.png"),
+    ],
+)
+def test_overwrite_spares_a_result_that_someone_has_changed(workplace, cli, command, changed):
+    assert cli(*COMMANDS[command])[0] == cli(*COMMANDS[command], "--overwrite")[0] == 0
+    with (workplace / "results" / changed).open("ab") as file:
+        file.write(b"my notes")
+    before = contents(workplace)
+    code, _, err = cli(*COMMANDS[command], "--overwrite")
+    assert (code, f"{changed} has changed" in err, contents(workplace)) == (1, True, before), err
+
+
+def test_overwrite_spares_an_image_that_was_moved_and_the_record_of_a_data_set(workplace, cli):
+    cli(*COMMANDS["prepare"])
+    moved = min(workplace.glob("results/data/train/bars/*"))
+    moved.rename(moved.parents[1] / "rows" / moved.name)
+    before = contents(workplace)
+    assert moved.name in cli(*COMMANDS["prepare"], "--overwrite")[2]
+    assert cli("evaluate", "model", "results/data", "--json", "results/data/prepared.json", "--overwrite")[0] == 1
+    assert contents(workplace) == before

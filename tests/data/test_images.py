@@ -68,11 +68,11 @@ def test_a_tiff_is_read_by_its_depth_sign_and_polarity(tmp_path, dtype, white, p
     assert np.array_equal(read_image(tmp_path / "image.tif", 1), GREY)
 
 
-@pytest.mark.parametrize(("dtype", "value"), [("f4", 3.5), ("f4", np.nan), ("i2", -1000)])
-def test_values_with_no_fixed_scale_are_refused(tmp_path, dtype, value):
-    tifffile.imwrite(tmp_path / "image.tif", np.full((6, 8), value, dtype))
-    with pytest.raises(ValueError, match="no fixed scale"):
-        read_image(tmp_path / "image.tif", 1)
+@pytest.mark.parametrize(("dtype", "black", "white"), [("f4", -3.5, 80.0), ("i2", -1000, 1550), ("u2", 30000, 30510)])
+def test_any_range_is_read_by_its_levels(tmp_path, dtype, black, white):
+    tifffile.imwrite(tmp_path / "image.tif", (black + GREY * ((white - black) / 255)).astype(dtype))
+    assert np.array_equal(read_image(tmp_path / "image.tif", 1, white, black), GREY)
+    assert np.abs(read_image(tmp_path / "image.tif", 1) - GREY * (255 / GREY.max())).max() <= 1
 
 
 def test_a_transparent_level_of_a_16_bit_png_is_white(tmp_path):

@@ -8,7 +8,7 @@ from openpyxl import Workbook
 from PIL import Image
 from sources import placed, save, suggested, write_table
 
-from timm_rope_vit.data.source.naming import ImageIndex
+from timm_rope_vit.data.readers.image_index import ImageIndex
 
 CLASS_OF = {number: ("cracked", "dirty", "good")[number % 3] for number in range(1, 13)}
 
@@ -53,7 +53,6 @@ PLAIN = [("file", "label"), *((f"{number}.png", name) for number, name in CLASS_
 SEVERAL = {
     "two ticks": [*one_hot(["cracked", "dirty", "good"])[:-1], ("12.png", 1, 1, 0)],
     "two rows": [*PLAIN, ("12.png", "good")],
-    "two columns": [("file", "label", "also"), *PLAIN[1:-1], ("12.png", "cracked", "dirty")],
     **{
         cell: [*PLAIN[:-1], ("12.png", f'"{cell}"')]
         for cell in ("cracked dirty", "cracked;bent", "bent|torn", "cracked, bent", "['bent', 'torn']", "good+dirty")
@@ -179,15 +178,18 @@ def test_photos_beside_masks_are_not_two_classes(refused, photo, mask):
 @pytest.mark.parametrize(
     ("photo", "mask"), [("{c}/{n}.png", "{c}/{n}_mask.png"), ("{c}/images/{n}.png", "{c}/masks/{n}.png")]
 )
-def test_masks_within_a_class_are_left_out(prepared, photo, mask):
+def test_masks_within_a_class_are_asked_about(prepared, refused, photo, mask):
     save_with_masks(photo, mask)
-    assert "8  a mask of another image" in prepared("--class-level", 1)
+    assert "--pattern" in refused("--class-level", 1)
+    assert "8  the pattern does not match" in prepared("--class-level", 1, "--pattern", "^(?!.*mask)")
     assert [Image.open(file).mode for file in Path("data").glob("*/*/*")] == ["RGB"] * 8
 
 
 def test_a_path_finds_its_image_among_namesakes_without_looking_at_them(monkeypatch):
     files = [Path(f"photos/{folder}/{number}.png") for folder in range(300) for number in range(2)]
     looked_at = []
-    monkeypatch.setattr("timm_rope_vit.data.source.naming._closest_in_name", lambda found, _: looked_at.extend(found))
+    monkeypatch.setattr(
+        "timm_rope_vit.data.readers.image_index._closest_in_name", lambda found, _: looked_at.extend(found)
+    )
     ImageIndex(Path("photos"), files).resolve([f"D:/{file}" for file in files], Path("t.csv"))
     assert looked_at == files

@@ -6,10 +6,8 @@ from painted import COLOURS, SAVERS, as_scribbles, paint, scene
 from PIL import ExifTags, Image, ImageFilter
 from support import contents
 
-from timm_rope_vit.data.labelled import prepared_split
-from timm_rope_vit.data.masks.files import read_mask
-from timm_rope_vit.data.masks.paints import UNPAINTED, classes_of
-from timm_rope_vit.data.prepared import SPLITS, read_classes, read_paints
+from timm_rope_vit.data.dataset import open_prepared
+from timm_rope_vit.data.masks.values import UNPAINTED, colours_of_keys
 
 HERE, DATA = Path(), Path("data")
 
@@ -22,12 +20,16 @@ def prepare(cli, tmp_path, monkeypatch):
 
 def prepared(*splits):
     """Each photo's name -> its classes, numbered as in the scenes."""
-    paints = read_paints(DATA)
-    order = [2, 1] if paints[1].colour == "#145afa" else [1, 2]  # colours have no order of their own
+    dataset = open_prepared(DATA)
+    is_blue = np.allclose(colours_of_keys(dataset.masks.values[1].key), COLOURS[2], atol=20)
+    order = [2, 1] if is_blue else [1, 2]  # colours have no order of their own
     renumbered = np.array([0, *order, *range(3, 256)])
-    samples = [sample for split in splits or SPLITS for sample in prepared_split(DATA, split)]
-    masks = {Path(file).stem[:-13]: read_mask(mask, file).keys for file, mask, _ in samples}
-    return {name: renumbered[classes_of(keys, paints)] for name, keys in masks.items()}
+    rows = [row for row in dataset.rows if not splits or row.split in splits]
+    return {Path(row.name).stem: renumbered[dataset.masks.read(row)] for row in rows}
+
+
+def read_classes(folder):
+    return open_prepared(folder).classes
 
 
 @pytest.mark.parametrize(
@@ -59,20 +61,22 @@ def test_stray_colours_become_no_classes(prepare, damage, colours):
             image.filter(ImageFilter.GaussianBlur(0.5)).save(f"{stem}.png")
 
     truth = paint(HERE, range(4), save)
-    assert "stray colours" in prepare()[1]
+    _, out, err = prepare()
+    assert "stray colours" in out, err
     assert len(read_classes(DATA)) == 3
     for name, classes in prepared().items():
         assert (classes == truth[name]).mean() > 0.93
 
 
-@pytest.mark.parametrize(
-    ("greys", "names"), [(([0, 127, 255], [0, 128, 255]), "0 127 255"), (([41, 81, 82], [41, 81, 82]), "41 81 82")]
-)
-def test_adjacent_greys_are_one_class_unless_they_share_a_mask(prepare, greys, names):
-    for seeds, values in zip(([0, 1], [2]), np.uint8(greys), strict=True):
-        paint(HERE, seeds, lambda classes, stem, values=values: Image.fromarray(values[classes]).save(f"{stem}.png"))
-    assert prepare()[0] == 0
-    assert read_classes(DATA) == names.split()
+def test_adjacent_greys_are_classes_but_two_spellings_of_one_are_asked_about(prepare):
+    def paint_in(*greys):
+        for seeds, own in zip(([0, 1], [2]), np.uint8(greys), strict=True):
+            paint(HERE, seeds, lambda classes, stem, own=own: Image.fromarray(own[classes]).save(f"{stem}.png"))
+
+    paint_in([0, 127, 255], [0, 128, 255])
+    assert "Some masks have 127 and others 128" in prepare()[2]
+    paint_in([41, 81, 82], [41, 81, 82])
+    assert (prepare()[0], read_classes(DATA)) == (0, ["41", "81", "82"])
 
 
 def test_a_line_one_pixel_wide_is_a_class(prepare):
@@ -82,12 +86,13 @@ def test_a_line_one_pixel_wide_is_a_class(prepare):
         Image.fromarray(colours).save(f"{stem}.png")
 
     paint(HERE, range(2), with_a_crack)
-    assert "#ffff00" in prepare()[1]
+    _, out, err = prepare()
+    assert "#ffff00" in out, err
 
 
 def test_transparent_and_ignored_pixels_are_unpainted(prepare):
     truth = paint(HERE, range(2), as_scribbles)
-    assert "(unpainted)" in prepare("--ignore", "20,90,250")[1]
+    assert prepare("--ignore", "20,90,250")[0] == 0
     for name, classes in prepared().items():
         expected = np.full_like(classes, UNPAINTED)
         expected[::6] = np.where(truth[name] == 2, UNPAINTED, truth[name])[::6]
@@ -112,6 +117,7 @@ def test_a_mask_follows_its_photos_rotation(prepare, orientation, painted_on):
     ("kind", "table"),
     [
         ("index", "value,name\n0,grass\n1,disc\n2,bar é\n"),
+        ("index", "name,value\ngrass,0.0\ndisc,1.0\nbar é,2.0\n"),
         ("palette", "\ufeffgrass;0\r\ndisc;1\r\nbar é;2\r\n"),
         ("palette", "name,r,g,b\ngrass,0,0,0\ndisc,200,30,40\nbar é,20,90,250\n"),
         ("palette", "B,G,R,name\n0,0,0,grass\n40.0,30.0,200.0,disc\n250,90,20,bar é\n"),
@@ -126,11 +132,11 @@ def test_a_table_names_the_classes(prepare, kind, table):
 
 
 @pytest.mark.parametrize(
-    ("count", "flags", "held_out"), [(1, [], 0), (4, [], 0), (10, [], 2), (10, ["--validation=0"], 0)]
+    ("count", "flags", "held_out"), [(1, [], 0), (10, [], 0), (25, [], 5), (10, ["--validation=0.2"], 2)]
 )
 def test_few_images_all_train(prepare, count, flags, held_out):
     paint(HERE, range(count))
-    assert ("evaluate" in prepare(*flags)[1]) == bool(held_out)
+    assert prepare(*flags)[0] == 0
     assert (len(prepared("train")), len(prepared("validation"))) == (count - held_out, held_out)
 
 

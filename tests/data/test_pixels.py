@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import struct
+import sys
 from pathlib import Path
 
 import imagecodecs
@@ -12,13 +13,13 @@ import pytest
 import tifffile
 import torch
 from PIL import Image, ImageCms
-from support import ROOT, fit_run, small
+from support import ROOT, fit_run, photos, preprocess, small
 from torch.testing import assert_close
 
 from timm_rope_vit import export, read_image
 from timm_rope_vit.formats.notes import write_note
-from timm_rope_vit.hub.usage import onnx_usage, timm_usage
-from timm_rope_vit.inference.running import eval_transform, preprocess
+from timm_rope_vit.hub.usage import TaskCard, onnx_usage, timm_usage
+from timm_rope_vit.inference.transforms import eval_transform
 
 BANDS = np.random.default_rng(0).integers(40, 216, (6, 8, 4), np.uint8)
 RGB = BANDS[..., :3]
@@ -61,21 +62,21 @@ FILES = {
 
 @pytest.mark.parametrize("channels", [3, 4])
 @pytest.mark.parametrize("name", FILES)
-def test_a_file_is_read_rightly_and_by_a_cards_code_alike(name, channels):
+def test_a_file_is_read_rightly(name, channels):
     write, bands = FILES[name]
     write(name)
     pixels = np.asarray(read_image(name, channels), int)
     shared = min(channels, bands.shape[2])
     assert np.abs(pixels[..., :shared] - bands[..., :shared]).max() <= (4 if "prophoto" in name else 0)
 
-    model = small("vit_rope_axial_tiny", in_chans=channels)
-    model.pretrained_cfg["input_size"] = (channels, 16, 16)
-    code = timm_usage(model, "folder", "").code
-    exec(
-        re.sub(r"^model = .*", "model = None", re.sub(r"^transform = .*", "", code, flags=re.M), flags=re.M),
-        names := {},
-    )
-    assert np.array_equal(names["read_image"](name), pixels)
+
+@pytest.mark.parametrize("name", ["12 bits in 16.tif", "on its side.tif", "opaque alpha.tif"])
+def test_a_cards_code_reads_ordinary_files_alike(name):
+    FILES[name][0](name)
+    model = small("vit_rope_axial_tiny")
+    write_note(model.pretrained_cfg, "white_level", 4095)
+    exec(re.sub(r"^(model|transform) = .*", "", timm_usage(model, TaskCard(), "", "").code, flags=re.M), names := {})
+    assert np.array_equal(names["read_image"](name), read_image(name, 3, 4095))
 
 
 def test_four_grey_bands_are_four_channels_and_five_are_refused():
@@ -93,8 +94,8 @@ def test_the_onnx_cards_code_pads_as_predict_does(mode, crop_pct):
     config = {"input_size": (3, 32, 32), "crop_mode": mode, "crop_pct": crop_pct, "interpolation": "bicubic"}
     model.pretrained_cfg.update(config := config | {"mean": (0.4,) * 3, "std": (0.3,) * 3})
     write_note(model.pretrained_cfg, "white_level", 16383)
-    tiff(deep(RGB, 4095))("photo.jpg")
-    code = onnx_usage(config | {"white_level": 16383}, "").code
+    tiff(deep(RGB[..., 0], 4095), "minisblack")("photo.jpg")
+    code = onnx_usage(model, TaskCard(), config, "").code
     exec(re.sub(r"^(session|config|\(outputs,\)) = .*|^print.*", "", code, flags=re.M), names := {"config": config})
     pixels = torch.from_numpy(names["pixels"]).movedim(2, 0).float()
     assert_close(pixels, preprocess(model, "photo.jpg", eval_transform(model)), rtol=0, atol=1e-4)
@@ -170,3 +171,47 @@ def test_a_folder_in_which_nothing_can_be_read_is_an_error(refused, cli):
     shutil.rmtree("photos/a")
     Path("photos/b/0.heic").rename("photos/b/0.raw16")
     assert "There are no images" in refused()
+
+
+@pytest.mark.parametrize(("low", "high", "spot"), [(30_000, 30_600, 30_600), (100, 1000, 65_535)])
+def test_a_narrow_range_keeps_its_grey_levels(prepared, low, high, spot):
+    draw = np.random.default_rng(0)
+    for index in range(8):
+        pixels = draw.integers(low, high, (64, 64)).astype(np.uint16)
+        pixels[:6, :6] = spot if index == 0 else high
+        Path("photos", "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(f"photos/{'ab'[index % 2]}/{index}.tif", pixels)
+    prepared()
+    assert all(len(np.unique(Image.open(file))) > 200 for file in Path("data").glob("*/*/*"))
+
+
+@pytest.mark.parametrize(("dtype", "nodata"), [("u2", 65535), ("i2", -9999), ("f4", np.nan)])
+def test_nodata_counts_for_nothing(dtype, nodata):
+    whole = (300 + 3 * RGB.astype(int)).astype(dtype)
+    padded = np.concatenate([whole, np.full_like(whole, nodata)])
+    tifffile.imwrite("field.tif", padded, photometric="rgb", extratags=[(42113, "s", 0, str(nodata), True)])
+    assert np.array_equal(np.asarray(read_image("field.tif"))[:6], read_image(whole))
+
+
+@pytest.mark.parametrize("kind", ["imagej", "ome"])
+def test_channels_as_pages_are_channels_and_a_stack_is_refused(kind):
+    tifffile.imwrite(
+        "a.tif", RGB.transpose(2, 0, 1), photometric="minisblack", metadata={"axes": "CYX"}, **{kind: True}
+    )
+    assert np.array_equal(read_image("a.tif"), RGB)
+    tifffile.imwrite("b.tif", np.zeros((10, 6, 8), np.uint8), metadata={"axes": "ZYX"}, **{kind: True})
+    with pytest.raises(ValueError, match="a stack of 10 slices"):
+        read_image("b.tif")
+
+
+@pytest.mark.parametrize("name", ["0.dng", "0.NEF", "0.tif"])
+def test_a_raw_files_preview_stops_prepare(refused, tmp_path, name):
+    photos(tmp_path / "photos", "plain")
+    tifffile.imwrite(f"photos/red/{name}", RGB, extratags=[(50706, "B", 4, (1, 4, 0, 0), True)] * (name != "0.NEF"))
+    assert "raw file" in refused()
+
+
+def test_heic_without_its_package_stops_with_the_line_to_install(refused, tmp_path, monkeypatch):
+    shutil.copy(ROOT / "tests/frozen/phone.heic", photos(tmp_path / "photos", "plain") / "red")
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    assert 'pip install ".[heic]"' in refused()

@@ -26,7 +26,7 @@ def test_train_py_sees_what_predict_sees(tmp_path, cli, kind):
 
     assert fit_run(tmp_path / "run.pth.tar", "data", class_map="data/classes.txt") == 100
     assert "top1 of 100.00" in cli("export", "run.pth.tar", "model")[1]
-    assert "| 100.0 |" in cli("sweep", "model", "--data", "photos", "--sizes", 16)[1]
+    assert "| 100.0 |" in cli("sweep", "model", "--data", "data", "--sizes", 16)[1]
 
 
 def test_the_split_is_stratified_and_follows_the_seed(tmp_path, cli):
@@ -119,7 +119,7 @@ def test_overwrite_spares_images_that_the_source_links_to(tmp_path, prepared, cl
     (tmp_path / "links").mkdir()
     (tmp_path / "links/train").symlink_to(tmp_path / "data/train")
     before = contents(tmp_path / "data")
-    assert "is a link into data" in cli("prepare", "links", "data", "--overwrite")[2]
+    assert "is an input of this command" in cli("prepare", "links", "data", "--overwrite")[2]
     assert contents(tmp_path / "data") == before
 
 
@@ -137,7 +137,12 @@ def fill(tmp_path, folders):
         ("training_set/cat training_set/dog test_set/cat test_set/dog", "", "cat dog", {"test": "test_set"}),
         ("train/cat train/dog dev/cat dev/dog", "", "cat dog", {"validation": "dev"}),
         ("train/cat train/dog holdout/cat holdout/dog", "", "cat dog", {"test": "holdout"}),
-        ("x/seg_train/a/cat x/seg_train/a/dog x/seg_test/b/cat x/pred/pred", "", "cat dog", {"test": "x/seg_test"}),
+        (
+            "x/seg_train/a/cat x/seg_train/a/dog x/seg_test/b/cat x/pred/pred",
+            "--train seg_train",
+            "cat dog",
+            {"test": "x/seg_test"},
+        ),
         ("TrainSet/cat TrainSet/dog test", "", "cat dog", {}),
         ("archive/pets/cat archive/pets/dog archive", "", "cat dog", {}),
         ("val/cat val/dog test/cat test/dog", "", "cat dog", {"test": "test"}),
@@ -172,7 +177,7 @@ def test_the_structure_decides_the_classes_and_splits(tmp_path, cli, folders, fl
     [
         ("a/cat a/dog b/cat b/dog", None, ["--class-level 1", "--class-level 2 if they are cat, dog", "--train a"]),
         ("w/train/a/cat w/train/a/dog w/train/b/cat w/train/b/dog", None, ["--class-level 3", "--class-level 4"]),
-        ("train/cat train/dog unlabelled", None, ["--class-level 1", "--class-level 2", "--train train"]),
+        ("train/cat train/dog unlabelled", None, ["--test unlabelled", "--train train --train unlabelled"]),
         ("train test", "train.csv", ["--class-level 1", "--labels photos/train.csv"]),
         ("train public", "train_labels.csv", ["--labels photos/train_labels.csv"]),
         ("cat/tabby cat/manx dog/pug", None, ["--class-level 1", "--class-level 2", "--group-level 2"]),
@@ -184,6 +189,8 @@ def test_the_structure_decides_the_classes_and_splits(tmp_path, cli, folders, fl
 def test_a_layout_with_two_readings_names_the_flag_for_each(tmp_path, cli, folders, table, flags):
     fill(tmp_path, folders)
     if table:
-        (tmp_path / "photos" / table).touch()
+        (tmp_path / "photos" / table).write_text(
+            "".join(f"{folders.split()[0]}/{n}.png,{'ab'[n % 2]}\n" for n in range(3))
+        )
     code, _, err = cli("prepare", "photos", "data")
     assert (code, [flag for flag in flags if flag not in err], (tmp_path / "data").exists()) == (1, [], False), err

@@ -40,7 +40,7 @@ def assert_right():
         ("images/{c}/{n}", "test/{c}/{n}", ""),
         ("unsorted/{c}/{n}", "holdout/{c}/{n}", ""),
         ("train/{c}/{n}", "evaluation/{c}/{n}", ""),
-        ("train/{c}/{n}", "external/{c}/{n}", ""),
+        ("train/{c}/{n}", "external/{c}/{n}", "--test external"),
         ("val/{c}/{n}", "test/{c}/{n}", ""),
         ("train/{c}/{n}", "train/{c}/test/{n}", ""),
         ("blood test/train/{c}/{n}", "blood test/test/{c}/{n}", ""),
@@ -63,7 +63,7 @@ def test_a_folder_or_a_name_marks_test_images(prepared, train, test, flags):
         ("Menge", ("Training", "TEST"), ""),
         ("set", ("", "test"), ""),
         ("set", ("train", ""), ""),
-        ("subset", ("train", "private"), ""),
+        ("subset", ("train", "private"), "--test private"),
         ("is_test", (False, True), ""),
         ("is_training_image", (1, 0), ""),
         ("fold", (1, 0), "--split-column fold --test 0"),
@@ -87,8 +87,8 @@ def test_a_column_that_may_be_splits_is_asked_about(prepared, refused):
     write_table("u.csv", [("image", "label", "used_for_testing"), *rows((0, 1))])
     assert "--split-column used_for_testing" in refused("--labels", "u.csv")
     assert "which split is which" in refused("--labels", "t.csv", "--split-column", "fold")
-    assert "none is called 7" in refused("--labels", "t.csv", "--split-column", "fold", "--test", "7")
-    assert "Not used: the column 'fold'" in prepared("--labels", "t.csv", *suggested(message, "--ignore-column"))
+    assert "none is called 7" in refused("--labels", "t.csv", "--split-column", "fold", "--test=0", "--test=7")
+    assert "Split:" not in prepared("--labels", "t.csv", *suggested(message, "--ignore-column"))
 
 
 def test_a_table_beside_images_and_test(prepared, refused):
@@ -191,7 +191,8 @@ def test_several_divisions_are_not_merged(prepared, refused):
 
 def test_a_folder_of_only_test_images_is_refused(prepared, refused):
     store(lambda n, c, _: f"test/{c}/{n}.png")
-    prepared(*suggested(refused(), "--train"))
+    assert "--train NAME" in refused()
+    prepared("--train", "test")
     assert len(placed()) == 24
 
 

@@ -87,12 +87,32 @@ def test_utf_8_is_never_taken_for_another_encoding(prepare, seed):
             for names in (("猫", "狗"), ("≥5µm", "naïve"))
             for encoding in ("utf-8", "utf-8-sig", "utf-16")
         ),
-        *((names, "cp1252") for names in (("½", "€"), ("é", "a"), ("Größe", "µm"))),
+        (("Größe", "µm"), "cp1252"),
     ],
 )
 def test_a_short_table_keeps_its_letters(prepare, names, encoding):
     labels = {name: names[i % 2] for i, name in enumerate(list(LABELS)[:4])}
     assert prepare(text(labels.items(), encoding=encoding)) == labels
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding"),
+    [
+        (("½", "€", "a"), "cp1252"),
+        (("é", "a", "b"), "cp1252"),
+        (("猫", "犬", "鳥"), "shift_jis"),
+        (("りんご", "みかん", "ぶどう"), "shift_jis"),
+        (("猫", "狗", "鸟"), "gbk"),
+        (("кошка", "собака", "птица"), "cp1251"),
+    ],
+)
+def test_another_encoding_gives_the_right_names_or_a_stop_that_the_flag_settles(prepare, names, encoding):
+    labels = {name: names[i % 3] for i, name in enumerate(LABELS)}
+    table = text(labels.items(), encoding=encoding)
+    unaided = prepare(table)
+    assert unaided == labels or "pass --encoding" in unaided
+    assert prepare(table, "--encoding", encoding) == labels
+    assert "cannot be read as ascii" in prepare(table, "--encoding", "ascii")
 
 
 def test_columns_that_are_not_evident_are_asked_for(prepare):

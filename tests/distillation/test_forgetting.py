@@ -1,8 +1,7 @@
 import pytest
 import torch
+from forgetting import PositionPenalty, texture_like
 from sklearn.linear_model import LinearRegression
-
-from timm_rope_vit.distillation.forgetting import PositionPenalty, texture_like
 
 
 def test_the_penalty_is_what_a_linear_probe_explains_and_descending_it_removes_that():

@@ -15,7 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.testing import assert_close
 
 from timm_rope_vit import convert, export
-from timm_rope_vit.hub.tasks import task_of
+from timm_rope_vit.hub.outputs import task_of
 
 NAME = "vit_rope_mixed_tiny"
 CLIPS = {"img_size": (6, 16, 16), "patch_size": (2, 4, 4)}

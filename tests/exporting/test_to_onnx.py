@@ -1,27 +1,32 @@
 import json
 import re
+import sys
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import timm
 import torch
 from onnxconverter_common.float16 import convert_float_to_float16
+from onnxruntime.quantization.shape_inference import quant_pre_process
 from PIL import ExifTags, Image
 from sklearn.datasets import load_sample_image
-from support import ROOT, among, small
+from support import ROOT, among, contents, photos, preprocess, small
 from torch.testing import assert_close
 
 import timm_rope_vit
 from timm_rope_vit.exporting.to_onnx import _config
 from timm_rope_vit.formats.notes import write_note
-from timm_rope_vit.hub.training import record_training
+from timm_rope_vit.hub.inputs import record_training
 from timm_rope_vit.hub.usage import onnx_usage
-from timm_rope_vit.inference.running import eval_transform, preprocess
+from timm_rope_vit.inference.transforms import eval_transform
+from timm_rope_vit.tasks import card_of
 
 DESIGNS = {
-    "axial": ("vit_rope_axial_tiny", {"depth": 1}),
+    "axial": ("vit_rope_axial_tiny", {"depth": 3, "global_pool": "lse", "lse_scale": 2}),
     "windows": ("vit_relbias_tiny", {"window_size": 4, "coords": "index", "num_classes": 0}),
+    "segmenter": ("vit_relbias_tiny", {"window_size": 4, "pixel_head_chans": 4, "pixel_head_scales": [0.5, 1]}),
     "dinov2": ("vit_rope_mixed_tiny", {"window_size": 5, "abs_pos": True, "reg_tokens": 2}),
     "swin": ("swin_rope_mixed_tiny", {}),
     "swinv2": ("swinv2_relbias_tiny", {}),
@@ -36,7 +41,7 @@ def test_one_file_holds_everything_and_takes_any_shape(design, tmp_path, cli):
     model, out = small(name, **options), tmp_path / "m"
     labels = ["a", '"b"', "ç", "d", "e"] if model.num_classes else None
     timm_rope_vit.export(model, out, format="onnx", labels=labels, license="mit")
-    assert sorted(file.name for file in out.iterdir()) == ["README.md", "config.json", "model.onnx"]
+    assert sorted(contents(out)) == ["README.md", "config.json", "model.onnx"]
     assert str(ROOT).encode() not in (out / "model.onnx").read_bytes()
     assert "license: mit" in (out / "README.md").read_text()
 
@@ -51,7 +56,27 @@ def test_one_file_holds_everything_and_takes_any_shape(design, tmp_path, cli):
     halved = convert_float_to_float16(onnx.load(out / "model.onnx"), keep_io_types=True)
     (outputs,) = onnxruntime.InferenceSession(halved.SerializeToString()).run(None, {"images": x.numpy()})
     assert_close(torch.from_numpy(outputs), model(x), rtol=0, atol=0.03)
+    if design in ("axial", "windows"):
+        quant_pre_process(out / "model.onnx", tmp_path / "ready.onnx")
     assert "is an ONNX export" in cli("convert", out, tmp_path / "back")[2]
+
+
+@pytest.mark.ci
+def test_an_int8_copy_is_small_states_its_agreement_and_is_refused_if_that_is_poor(tmp_path, monkeypatch):
+    model = timm.create_model("vit_rope_axial_tiny", depth=2, img_size=64, num_classes=3, init_values=0).eval()
+    images = photos(tmp_path / "photos", "plain")
+    with pytest.raises(ValueError, match="on `images`"):
+        timm_rope_vit.export(model, tmp_path / "m", format="onnx-int8")
+    timm_rope_vit.export(model, tmp_path / "m", format="onnx-int8", images=images)
+    assert (tmp_path / "m/model.onnx").stat().st_size < 0.4 * 4 * sum(own.numel() for own in model.parameters())
+    assert "On 18 images, 100.0% of its answers are the float model's" in (tmp_path / "m/README.md").read_text()
+    x = torch.randn(1, 3, 48, 80)
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "m/model.onnx").run(None, {"images": x.numpy()})
+    assert_close(torch.from_numpy(logits), model(x), rtol=0, atol=0.05)
+    monkeypatch.setattr("timm_rope_vit.exporting.int8._MAX_SHIFT", 1e-6)
+    with pytest.raises(ValueError, match="differs too much"):
+        timm_rope_vit.export(model, tmp_path / "n", format="onnx-int8", images=images)
+    assert not (tmp_path / "n").exists()
 
 
 @pytest.mark.ci
@@ -73,15 +98,16 @@ def test_a_graph_that_differs_at_another_size_is_not_written(tmp_path):
 
 def test_the_config_has_the_white_level_only_if_the_model_does():
     model = small("vit_rope_axial_tiny")
-    assert "white_level" not in _config(model)
+    assert "white_level" not in _config(model, card_of(model))
     write_note(model.pretrained_cfg, "white_level", 4095)
-    assert _config(model)["white_level"] == 4095
+    assert _config(model, card_of(model))["white_level"] == 4095
 
 
 def test_a_missing_package_is_named_before_any_work(tmp_path, monkeypatch, cli):
-    monkeypatch.setattr("timm_rope_vit.hub.onnx_session.find_spec", lambda name: None if name == "onnx" else name)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.delitem(sys.modules, "timm_rope_vit.exporting.to_onnx")
     code, _, error = cli("convert", "no-such-model", tmp_path / "m", "--format", "onnx")
-    assert code == 1 and "needs onnx. Install the extra timm-rope-vit[onnx]" in error
+    assert code == 1 and 'pip install ".[onnx]"' in error
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
@@ -98,8 +124,8 @@ def test_a_missing_package_is_named_before_any_work(tmp_path, monkeypatch, cli):
 def test_the_cards_code_prepares_a_photo_as_predict_does(data_config, channels, tmp_path, monkeypatch):
     model = small("vit_rope_axial_tiny", in_chans=channels)
     sized = {"input_size": (channels, *data_config["input_size"])} if "input_size" in data_config else {}
-    record_training(model, "classification", data_config | sized)
-    code = onnx_usage(config := _config(model), "").code
+    record_training(model, "classification", data_config | sized | {"white_level": 65535})
+    code = onnx_usage(model, card_of(model), config := _config(model, card_of(model)), "").code
     code = re.sub(r"^(session|config|\(outputs,\)) = .*|^print.*", "", code, flags=re.MULTILINE)
 
     photo, exif = Image.fromarray(load_sample_image("flower.jpg")[::3, ::3]), Image.Exif()

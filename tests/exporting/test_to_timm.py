@@ -9,6 +9,7 @@ from support import contents, image_folder, save_run, small
 from torch.testing import assert_close
 
 import timm_rope_vit
+from timm_rope_vit.system.outputs import LEDGER
 
 AXIAL, MIXED, TABLE = "vit_rope_axial_tiny", "vit_rope_mixed_tiny", "vit_relbias_tiny"
 SWIN, SWINV2 = "swin_relbias_tiny", "swinv2_relbias_tiny"
@@ -155,7 +156,8 @@ def test_someone_elses_timm_folder_is_not_replaced(tmp_path):
     config = json.loads((out / "config.json").read_text())
     del config["written_by"]
     (out / "config.json").write_text(json.dumps(config))
+    (out / LEDGER).unlink()
     before = contents(out)
-    with pytest.raises(FileExistsError, match="something other than a model"):
+    with pytest.raises(FileExistsError, match="something other than"):
         exported(small(AXIAL), out, overwrite=True)
     assert contents(out) == before

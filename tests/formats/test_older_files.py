@@ -1,6 +1,9 @@
 """Files of earlier releases, such as the models of all six families that the first one saved with their outputs."""
 
 import json
+import shutil
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import timm
@@ -9,7 +12,8 @@ from support import ROOT, TINY, gradients, small
 from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
-from timm_rope_vit import set_attention_backend
+from timm_rope_vit import evaluate, predict, set_attention_backend
+from timm_rope_vit.data.dataset import open_prepared
 from timm_rope_vit.hub.folder import model_arguments
 
 
@@ -50,3 +54,17 @@ def test_a_saved_model_reads_its_text_as_it_was_read_when_it_was_saved(tmp_path)
             assert torch.equal(reloaded(x), model(x))
             assert model_arguments(reloaded)["abs_pos"] == (model is on)
             save_for_hf(reloaded, tmp_path / folder, safe_serialization=True)
+
+
+@pytest.mark.parametrize("task", ["classifier", "segmenter"])
+def test_the_folders_of_format_3_open_with_the_same_outputs(task, tmp_path, monkeypatch):
+    """That release prepared each data set, fitted its model, and gave these results."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/frozen/format3" / task, tmp_path / task))
+    saved = json.loads(Path("results.json").read_text())
+    (result,) = predict("model", "photo.tif")
+    assert result.classes == [pytest.approx(own, abs=1e-5) for own in saved["classes"]]
+    scores = evaluate("model", "data")
+    assert (scores.score, scores.images) == (pytest.approx(saved["score"]), saved["images"])
+    with pytest.raises(ValueError, match="trained on all"):
+        evaluate("model", "data/train")
+    assert sorted(Counter(row.group for row in open_prepared(Path("data")).rows).values()) == saved["groups"]

@@ -3,6 +3,8 @@
 import pytest
 import torch
 from designs import plain_vit
+from forgetting import PositionPenalty
+from packing import save_update, update_of
 from PIL import Image
 from safetensors.torch import load_file
 from sklearn.datasets import load_sample_image
@@ -10,13 +12,19 @@ from torch.testing import assert_close
 
 from timm_rope_vit import convert, distil
 from timm_rope_vit.distillation.batches import Canvas
-from timm_rope_vit.distillation.low_rank import merge_updates, update_of
+from timm_rope_vit.distillation.low_rank import merge_updates
 from timm_rope_vit.distillation.training import Recipe
-from timm_rope_vit.formats.updates import needs_update, save_update, with_update
+from timm_rope_vit.formats.updates import needs_update, with_update
 
 pytestmark = pytest.mark.filterwarnings("ignore:On held-out crops")
 SCAN = Image.fromarray(load_sample_image("china.jpg")).reduce(4)
-RECIPE = Recipe((Canvas(), Canvas(2, 3, side_by_side=2)), rank=2, rates={"": 1e-2})
+RECIPE = Recipe(
+    (Canvas(), Canvas(2, 3, side_by_side=2)),
+    rank=2,
+    rates={"": 1e-2},
+    penalised_steps=2,
+    penalty=PositionPenalty().of_step,
+)
 
 
 @pytest.fixture(params=[{}, {"rope": "axial"}], ids=["table", "axial"])

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from transformers_models import CASES, LABELS, build, input_size, save
 
 from timm_rope_vit import convert
-from timm_rope_vit.hub.tasks import task_of
+from timm_rope_vit.hub.outputs import task_of
 from timm_rope_vit.importing.sources import load_model
 from timm_rope_vit.importing.timm_parts import drop_rates
 

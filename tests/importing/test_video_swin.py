@@ -85,7 +85,7 @@ def test_a_failed_download_says_where_the_file_belongs(cli, monkeypatch, tmp_pat
     assert code and "put that file in" in errors and not (tmp_path / "out").exists()
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_the_command_takes_swin3d_t_by_name(cli, monkeypatch, tmp_path):
     model, weights = sharpen(video.swin3d_t()), video.Swin3D_T_Weights.DEFAULT
     monkeypatch.setattr(type(weights), "get_state_dict", lambda *_, **__: model.state_dict())

@@ -9,12 +9,12 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from support import MEAN, STD, save_run, small, small_args
+from support import MEAN, STD, preprocess, save_run, small, small_args
 from timm.data import create_dataset, create_naflex_loader
 from torch.testing import assert_close
 
 from timm_rope_vit import export
-from timm_rope_vit.inference.running import eval_transform, preprocess
+from timm_rope_vit.inference.transforms import eval_transform
 
 NAME, CLASSES = "vit_rope_mixed_tiny", list("abcde")
 SIZES = [(50, 11), (13, 40), (20, 20), (50, 11), (9, 7)]  # the fourth shares a batch with the first
@@ -52,7 +52,7 @@ def train(cli):
         code, out, err = cli(
             "export", save_run(Path("run"), model, name, "data", metric=loss, eval_metric="loss", **args), "out"
         )
-        assert (code, f"on all 5: {loss:.2f}" in out) == (0, True), out + err
+        assert (code, f"loss of {loss:.2f}" in out) == (0, True), out + err
         return logits, err
 
     return run

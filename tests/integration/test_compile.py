@@ -28,10 +28,12 @@ def test_one_graph_forward_and_backward(name):
     assert_matches_eager(torch.compile(model, backend="aot_eager", fullgraph=True), model, torch.randn(2, 3, 19, 26))
 
 
-@pytest.mark.ci
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("vit_rope_mixed_tiny", {"depth": 1}), ("swin_rope_mixed_tiny", {"depths": [2], "num_heads": [2]})],
+    [
+        pytest.param("vit_rope_mixed_tiny", {"depth": 1}, marks=pytest.mark.ci),
+        pytest.param("swin_rope_mixed_tiny", {"depths": [2], "num_heads": [2]}, marks=pytest.mark.slow),
+    ],
 )
 def test_inductor_trains_each_backbone(name, shape):
     model = small(name, rel_bias="table", **shape).train()

@@ -232,7 +232,7 @@ def test_commands_give_what_they_give_on_a_cpu(name, cli, tmp_path, monkeypatch)
 
     def results(device, out):
         def printed(*arguments):
-            code, text, errors = cli(*arguments, "--device", device)
+            code, text, errors = cli(*arguments, "--device", device, "--precision", "float32")
             assert code == 0, errors
             return text
 

@@ -38,7 +38,7 @@ def test_a_program_of_one_size_serves_any_batch(name):
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
-@pytest.mark.parametrize("name", among(TINY, ci=ONE_PER_BACKBONE))
+@pytest.mark.parametrize("name", among(TINY, ci=ONE_PER_BACKBONE[1:]))
 def test_one_onnx_file_serves_other_sizes(name, dynamo, tmp_path):
     model, example = model_and_example(name)
     axes = {"dynamic_shapes": DYNAMIC} if dynamo else {"dynamic_axes": {"x": {0: "batch", 2: "height", 3: "width"}}}

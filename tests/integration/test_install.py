@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 import sys
 from importlib.metadata import PathDistribution
 from zipfile import Path as ZipPath
@@ -23,12 +24,16 @@ def assert_works(env):
     assert config.startswith(str(env))
     assert (env / config).read_text() == (ROOT / "configs/finetune_vit.yaml").read_text()
     (installed,) = env.glob("lib/*/site-packages/timm_rope_vit")
-    sources = [file for file in (ROOT / "timm_rope_vit").rglob("*") if file.suffix in (".py", ".typed", ".safetensors")]
+    sources = [
+        file
+        for file in (ROOT / "timm_rope_vit").rglob("*")
+        if file.suffix in (".py", ".typed", ".html", ".safetensors")
+    ]
     assert all((installed / file.relative_to(ROOT / "timm_rope_vit")).is_file() for file in sources)
 
 
 @pytest.mark.ci
-def test_a_card_leads_from_the_sdist_to_a_label_with_only_what_is_declared(tmp_path, cli, monkeypatch):
+def test_a_card_leads_from_the_sdist_to_a_label_with_only_what_is_declared(tmp_path, cli, monkeypatch, few_patches):
     source = tmp_path / "source"  # building writes into the source tree
     for folder in ("timm_rope_vit", "configs"):
         shutil.copytree(ROOT / folder, source / folder)
@@ -53,6 +58,9 @@ def test_a_card_leads_from_the_sdist_to_a_label_with_only_what_is_declared(tmp_p
     assert_works(env)
     shutil.copy("photos/red/0.png", "photo.jpg")
     assert run(env / "bin/python", "-c", "\n".join(code)) == "red\n"
+    refusal = subprocess.run([env / "bin/timm-rope-vit", "prepare", "photos", "more"], capture_output=True, text=True)
+    assert (refusal.returncode, 'Run `pip install ".[tools]"`' in refusal.stderr) == (1, True), refusal.stderr
+    run(env / "bin/timm-rope-vit", "convert", "model", "copy")
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ def test_the_printed_commands_train_a_model_that_predict_agrees_with(follow_the_
     results = json.loads(run(COMMAND, "predict", "data-model", *files, *copies, "--json", cwd=tmp_path))
     probabilities = [{guess["label"]: guess["probability"] for guess in result["classes"]} for result in results]
     assert probabilities[: len(files)] == [pytest.approx(of_copy, abs=1e-4) for of_copy in probabilities[len(files) :]]
-    assert "test images of data, which chose nothing" in (tmp_path / "data-model/README.md").read_text()
+    assert "test images, which chose nothing" in (tmp_path / "data-model/README.md").read_text()
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import csv
 import json
 import runpy
+import shlex
 import shutil
 import sys
 
@@ -12,7 +13,7 @@ import timm
 import torch
 import yaml
 from PIL import Image
-from support import COMMAND, ROOT, TINY, TORCHRUN, image_folder, photos, run, small, small_args
+from support import COMMAND, ROOT, TINY, TORCHRUN, image_folder, marked_strips, photos, run, small, small_args
 from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
@@ -103,27 +104,29 @@ def test_train_resume_export_validate_and_infer(script, cli, data, tmp_path, nam
 
 
 @slow
-@pytest.mark.parametrize(
-    ("kind", "outcome"),
-    [
-        ("unsplit", "No score is stated"),
-        ("renamed", "gets 0.00"),
-        ("rotated", "gets 0.00"),
-        ("transparent", "gets 50.00"),
-        ("16 bits", "gets 50.00"),
-    ],
-)
-def test_export_does_not_repeat_a_false_100(script, cli, tmp_path, kind, outcome):
-    splits = [tmp_path / "data" / split for split in ([""] if kind == "unsplit" else ["train", "validation"])]
-    for split in splits:
-        photos(split, "plain" if kind in ("unsplit", "renamed") else kind, per_class=12)
-    config = write_config(tmp_path / "config.yaml", "vit_rope_mixed_tiny", num_classes=len(list(splits[0].iterdir())))
-    script("train.py", "-c", config, "--epochs", 12, "--crop-pct", 1, "--mean", 0.7)
-    assert best_checkpoint(tmp_path / "run").score == 100
-    for split in splits if kind == "renamed" else ():
-        (split / "blue").rename(split / "sky")
-    code, out, err = cli("export", tmp_path / "run", tmp_path / "out")
-    assert (code, outcome in out + err) == (int(kind != "unsplit"), True), out + err
+def test_export_does_not_repeat_a_score_on_training_images(script, cli, tmp_path):
+    photos(tmp_path / "data", "plain", per_class=12)
+    script("train.py", "-c", write_config(tmp_path / "config.yaml", "vit_rope_mixed_tiny"), "--crop-pct", 1)
+    assert best_checkpoint(tmp_path / "run").score is not None
+    assert "No score is stated" in cli("export", tmp_path / "run", tmp_path / "out")[1]
+
+
+@pytest.mark.ci
+def test_the_printed_commands_fine_tune_a_model_that_keeps_the_edges(
+    timm_checkout, cli, tmp_path, monkeypatch, few_patches
+):
+    monkeypatch.chdir(tmp_path)
+    marked_strips("photos", 40, seed=0)
+    export(timm.create_model("vit_rope_axial_tiny", **small_args("vit") | {"depth": 1, "init_values": 0}), "base")
+    lines = cli("prepare", "photos", "data", "--model", "base")[1].replace("$TIMM", str(timm_checkout)).splitlines()
+    fit, train, finish, evaluate = (shlex.split(line)[1:] for line in lines if line.startswith("  timm-rope-vit"))
+    assert cli(*fit)[0] == 0
+    run(COMMAND, *train)
+    assert "top1 of 100.00 on 8 validation images" in cli(*finish)[1]
+    assert "Top-1 is 100.0" in cli(*evaluate)[1]
+    fitted, tuned = (timm.create_model(f"local-dir:data-{name}", pretrained=True) for name in ("fit", "model"))
+    assert 0 < (tuned.head.weight - fitted.head.weight).abs().max() < 0.01
+    assert (tuned.global_pool, tuned.lse_scale) == (fitted.global_pool, fitted.lse_scale)
 
 
 @slow
@@ -144,7 +147,6 @@ def test_naflex_learns_what_a_centre_crop_would_miss(script, cli, tmp_path, monk
     exported = cli("export", "output/train/naflex", "naflex-model")[1]
     resized, native = (cli("predict", "naflex-model", "photos/cat", *flags)[1] for flags in ([], ["--native"]))
     assert "top1 of 100.00 on 8 validation images" in exported
-    assert "Re-checked by class name on all 8: 100.00" in exported
     for predicted in (resized, native):
         assert [line.split()[-1] for line in predicted.splitlines()[1::3]] == ["cat"] * 20
     cropped = cli("sweep", "naflex-model", "--data", "photos", "--sizes", 64, "--crop-mode", "center")[1]

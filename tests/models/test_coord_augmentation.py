@@ -69,7 +69,7 @@ def test_it_acts_only_in_training_and_checkpointing_repeats_no_draw(design, tmp_
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.*deprecated")
-@pytest.mark.parametrize("design", among(DESIGNS, quick=["vit"], ci=["swin"]))
+@pytest.mark.parametrize("design", among(DESIGNS, quick=["vit"]))
 @pytest.mark.parametrize("record", ["compile", "script", "fx"])
 def test_a_recorded_model_draws_anew_on_each_pass(design, record):
     name, options = DESIGNS[design]

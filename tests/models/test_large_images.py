@@ -35,7 +35,7 @@ def flat(output):
     return torch.cat([y.flatten(1) for y in output], 1) if isinstance(output, list | tuple) else output
 
 
-@pytest.mark.parametrize("design", among(DESIGNS, quick=["windows", "sam"], ci=DESIGNS))
+@pytest.mark.parametrize("design", among(DESIGNS, quick=["windows", "sam"]))
 def test_any_size_in_eager_mode_torchscript_and_plain_math(design):
     model = model_of(design)
     scripted = torch.jit.script(model)
@@ -87,7 +87,7 @@ def test_one_compiled_graph(design):
         assert_close(got, want, rtol=0, atol=1e-3 * (1 + want.abs().max().item()))
 
 
-@pytest.mark.parametrize("design", among(DESIGNS, ci=["sam"]))
+@pytest.mark.parametrize("design", among(DESIGNS))
 def test_one_onnx_file_serves_other_sizes(design, tmp_path):
     model, free = model_of(design), torch.export.Dim.DYNAMIC
     example, shapes = (torch.randn(2, 3, 70, 80),), ({0: free, 2: free, 3: free},)

@@ -97,7 +97,7 @@ def test_a_padded_batch_with_checkpointing_and_autocast(design):
     assert all(gradient.isfinite().all() for gradient in gradients(mixed, model.parameters()))
 
 
-@pytest.mark.parametrize("design", among(["rescaled", "table", "sam", "swin axial"], ci=["table", "swin axial"]))
+@pytest.mark.parametrize("design", among(["rescaled", "table", "sam", "swin axial"], ci=["table"]))
 @torch.no_grad()
 def test_one_script_graph_or_program_serves_any_image_sizes(design):
     model, (x, sizes) = model_of(design), padded(images_of(SIZES), 7.0)

@@ -15,8 +15,8 @@ from support import ROOT
 from torch.testing import assert_close
 
 from timm_rope_vit import convert, export
-from timm_rope_vit.inference.running import eval_transform
-from timm_rope_vit.models.own_weights import SOURCES, update_file
+from timm_rope_vit.inference.transforms import eval_transform
+from timm_rope_vit.models.own_weights import SOURCES, repository_of, update_file
 
 DINO = "vit_relbias_dinov2_small"
 RELEASED = json.loads((ROOT / "tests/frozen/own_weights.json").read_text())
@@ -43,7 +43,7 @@ def pooled_waves(model):
 def test_the_released_updates_are_unchanged_and_small():
     files = {name: update_file(name).read_bytes() for name in SOURCES}
     assert {name: hashlib.sha256(data).hexdigest() for name, data in files.items()} == RELEASED["sha256"]
-    assert sum(map(len, files.values())) <= 8e6
+    assert max(map(len, files.values())) < 3e6
 
 
 def test_list_states_the_source_the_photos_and_the_licences(cli):
@@ -52,9 +52,33 @@ def test_list_states_the_source_the_photos_and_the_licences(cli):
     assert timm.get_pretrained_cfg("vit_rope_axial_small").tag == "naver_in1k"
 
 
+def test_a_new_tag_does_not_change_the_bare_name():
+    bare = timm.create_model("vit_rope_axial_tiny", device="meta")
+    assert (bare.blocks[0].attn.rope.coords, "blocks.0.ls1.gamma" in bare.state_dict()) == ("index", True)
+    with pytest.raises(RuntimeError, match=r"These have some: vit_rope_axial_tiny\.anysize"):
+        pretrained("vit_rope_axial_tiny")
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_source_is_asked_for_at_its_pinned_revision(name, monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(OSError, match=rf"hf download {repository_of(name)} --revision [0-9a-f]{{40}} --cache-dir"):
+        pretrained(name, cache_dir=tmp_path)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("size", [(96, 96), (160, 400), (512, 512)])
+def test_anysize_names_a_flower_at_any_size_also_as_a_copy_for_stock_timm(size, tmp_path):
+    model = pretrained("vit_rope_axial_tiny.anysize")
+    export(model, tmp_path, format="timm")
+    image = eval_transform(model, size)(PHOTOS[1])[None]
+    assert_close(pretrained(f"local-dir:{tmp_path}")(image), model(image), rtol=0, atol=1e-3)
+    assert int(model(eval_transform(model)(PHOTOS[1])[None]).argmax()) in model(image).topk(3).indices
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_name_gives_an_ordinary_model_that_follows_its_source(name):
-    model, source = pretrained(name), convert(SOURCES[name])
+    model, source = pretrained(name), convert(repository_of(name))
     assert model.pos_embed is None
     assert_close(pooled_waves(model), torch.tensor(RELEASED["outputs"][name]), rtol=0, atol=2e-3)
     images = torch.stack([eval_transform(model)(photo) for photo in PHOTOS])
@@ -70,17 +94,17 @@ def test_a_saved_model_is_not_updated_again(name, tmp_path):
     for copy in copies:
         assert_close(copy.state_dict(), model.state_dict(), rtol=0, atol=0)
     card = (tmp_path / "folder/README.md").read_text()
-    assert f"base_model: {SOURCES[name]}" in card and "BSDS500" in card
+    assert f"base_model: {repository_of(name)}" in card and "BSDS500" in card
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_local_copy_of_the_source_serves_unless_it_differs(name, tmp_path, monkeypatch):
-    expected, file = pretrained(name).state_dict(), hf_hub_download(SOURCES[name], "model.safetensors")
+    expected, file = pretrained(name).state_dict(), hf_hub_download(repository_of(name), "model.safetensors")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert_close(pretrained(name).state_dict(), expected, rtol=0, atol=0)
     assert_close(pretrained(name, pretrained_cfg_overlay={"file": file}).state_dict(), expected, rtol=0, atol=0)
     save_file({key: 1.01 * tensor for key, tensor in load_file(file).items()}, tmp_path / "tuned.safetensors")
-    with pytest.raises(ValueError, match=f"an update to the weights of {SOURCES[name]}"):
+    with pytest.raises(ValueError, match=f"an update to the weights of {repository_of(name)}"):
         pretrained(name, pretrained_cfg_overlay={"file": str(tmp_path / "tuned.safetensors")})
 
 

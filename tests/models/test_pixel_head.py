@@ -71,3 +71,20 @@ def test_what_a_segmenter_cannot_do_is_refused():
         model.forward_head(model.forward_features(images))
     with pytest.raises(ValueError, match="keeps its channels"):
         convert(model, in_chans=1)
+
+
+@pytest.mark.parametrize("scales", [[1], [1, 2], [0.125, 0.25]], ids=str)
+def test_a_head_with_scales_gives_logits_of_the_images_size_and_survives_saving(scales, tmp_path):
+    model, images = segmenter(pixel_head_scales=scales, window_size=2), torch.randn(2, 3, 13, 70)
+    export(model, tmp_path)
+    logits = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()(images)
+    assert logits.shape == (2, 5, 13, 70)
+    assert_close(logits, model(images))
+
+
+def test_log_sum_exp_pools_the_scores_of_the_valid_patches():
+    model, images = small("vit_rope_axial_tiny", global_pool="lse", lse_scale=3), torch.randn(2, 3, 16, 24)
+    scores = model.head(model.forward_features(images[:, :, :8])[:, 1:]).double()
+    expected = 3 * scores.exp().mean(dim=1).log()
+    assert_close(model(images[:, :, :8]).double(), expected, rtol=0, atol=1e-5)
+    assert_close(model(images, image_sizes=torch.tensor([[8, 24]] * 2)).double(), expected, rtol=0, atol=1e-4)

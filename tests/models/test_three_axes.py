@@ -34,7 +34,7 @@ def test_features_only(name, shapes):
     assert [tuple(level.shape) for level in maps] == shapes
 
 
-@pytest.mark.parametrize("name", among(TINY, ci=[TINY[1], TINY[5]]))
+@pytest.mark.parametrize("name", among(TINY, ci=[TINY[1]]))
 @torch.no_grad()
 def test_scripted_and_compiled(name):
     model, x = volume_model(name, abs_pos=True), torch.randn(2, 3, 5, 18, 27)

@@ -46,7 +46,7 @@ def test_weights_preprocessing_and_labels_survive(export, tmp_path, data, name):
     model = small(name)
     assert export(model, name=name, crop_pct=0.8, interpolation="bilinear")[0] == 0
     assert_exported(tmp_path, model)
-    assert {file.name for file in (tmp_path / "out").iterdir()} == {"README.md", "config.json", "model.safetensors"}
+    assert contents(tmp_path / "out").keys() == {"README.md", "config.json", "model.safetensors"}
     reloaded = load(tmp_path)
     assert json.loads(json.dumps(timm.data.resolve_model_data_config(reloaded))) == {
         "input_size": [3, 16, 16],

@@ -63,7 +63,7 @@ def test_a_bad_model_is_refused_before_any_work(printed, tmp_path, source, messa
 @pytest.mark.parametrize(
     ("kind", "channels"), [("rotated", 1), ("16 bits", 1), ("plain", 3), ("transparent", 3), ("four bands", 4)]
 )
-def test_timms_training_loader_takes_the_printed_flags(tmp_path, monkeypatch, cli, kind, channels, name):
+def test_timms_training_loader_takes_the_printed_flags(tmp_path, monkeypatch, cli, few_patches, kind, channels, name):
     monkeypatch.chdir(tmp_path)
     photos(tmp_path / "photos", kind)
     parser = ArgumentParser()  # those of train.py's arguments that decide the pixels

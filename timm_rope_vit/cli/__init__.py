@@ -26,6 +26,7 @@ from . import (
     run,
     sweep,
 )
+from .arguments import with_flags
 
 _COMMANDS = {
     "list": list_models,
@@ -78,23 +79,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the package's version")
     commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
+    parsers = {
+        name: commands.add_parser(name, help=own.__doc__, description=own.__doc__) for name, own in _COMMANDS.items()
+    }
     for name, module in _COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+        module.add_arguments(parsers[name])
     args = parser.parse_args(argv)
-    if args.command == "run":  # a script's errors keep their tracebacks
+    command = vars(args).pop("command")
+    if command == "run":  # a script's errors keep their tracebacks
         return run.run(args)
+    from timm_rope_vit.system.extras import explained_imports
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may lie outside a pipe's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
 
     def report(message: object, *_: object) -> None:
-        print(f"timm-rope-vit {args.command}: {' '.join(str(message).split())}", file=sys.stderr)
+        text = with_flags(" ".join(str(message).split()), parsers[command].format_usage())
+        print(f"timm-rope-vit {command}: {text}", file=sys.stderr)
 
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), explained_imports():
             warnings.showwarning = report  # type: ignore[assignment]
-            return int(_COMMANDS[args.command].run(args))
-    except (OSError, ValueError, RuntimeError) as error:
+            return int(_COMMANDS[command].run(args))
+    except (ImportError, OSError, ValueError, RuntimeError) as error:
         report(error)
         return 1
     except MemoryError:

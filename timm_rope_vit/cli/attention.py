@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from .arguments import MODEL_HELP, model_files, size
+from .arguments import MODEL_HELP, add_overwrite, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,19 +21,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--size", type=size, help="run at this size (default: the trained area, in the picture's shape)"
     )
     parser.add_argument("--out", type=Path, default=Path("attention.png"), help="default: %(default)s")
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier picture")
+    add_overwrite(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    from timm_rope_vit.hub.folder import files_of
     from timm_rope_vit.inference.overlay import draw_attention
-    from timm_rope_vit.inference.running import open_model, read_for
-    from timm_rope_vit.system.staging import Inputs, new_file, staged
+    from timm_rope_vit.inference.running import Hardware, Runner, open_model
+    from timm_rope_vit.system.outputs import Outputs
 
-    out = new_file(args.out, ".png", args.overwrite, Inputs([args.image, *model_files(args.model)]))
-    model = open_model(args.model)
-    image = read_for(model, args.image)
-    figure = draw_attention(model, image, args.blocks, args.pixel, args.size)
-    with staged(out) as draft:
+    outputs = Outputs("a picture of attention", args.overwrite, [args.image, *files_of(args.model)])
+    out, runner = outputs.file(args.out, ".png"), Runner(open_model(args.model), Hardware.of("cpu"))
+    figure = draw_attention(runner.model, runner.read(args.image), args.blocks, args.pixel, args.size)
+    with outputs.writing(out) as draft:
         figure.savefig(draft, dpi=100)
     print(f"Wrote {out}.")
     return 0

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .arguments import add_format, check_is_not_the_source, positive
+from .arguments import add_format, add_overwrite, positive
 
 if TYPE_CHECKING:
-    from timm_rope_vit.hub.folder import Save
+    from timm_rope_vit.hub.folder import ModelFolder, Save
     from timm_rope_vit.models.backbone import Backbone
 
 OPTIONS = ["rope", "rel_bias", "abs_pos", "coords", "window_size", "global_attn_indexes", "pyramid", "in_chans"]
@@ -22,7 +22,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--global-attn-indexes", type=int, nargs="*", metavar="BLOCK", help="blocks with no windows")
     parser.add_argument("--pyramid", action=argparse.BooleanOptionalAction, help="give features at strides 4 to 32")
     parser.add_argument("--in-chans", type=positive, metavar="BANDS", help="take this many input channels")
-    parser.add_argument("--overwrite", action="store_true", help="replace a model that is already there")
+    add_overwrite(parser)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,32 +45,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit import convert
     from timm_rope_vit.exporting.export import saver
-    from timm_rope_vit.hub.folder import check_destination
+    from timm_rope_vit.hub.folder import ModelFolder
 
-    save = saver(args.format)
-    check_is_not_the_source(args.out, args.source)
-    check_destination(args.out, args.overwrite)
+    save, folder = saver(args.format, args.images), ModelFolder(args.out, args.overwrite, [args.source])
     options = {name: getattr(args, name) for name in OPTIONS}
     model = convert(args.source, **options, patch_size=args.patch_size, exact=not args.inexact)
-    write(model, save, args, "Converted", _outcome(args))
+    write(model, folder, save, args.source, "Converted", _outcome(args))
     return 0
 
 
-def write(model: "Backbone", save: "Save", args: argparse.Namespace, verb: str, outcome: str) -> None:
+def write(model: "Backbone", folder: "ModelFolder", save: "Save", source: str, verb: str, outcome: str) -> None:
     from timm_rope_vit.formats.notes import read_note
-    from timm_rope_vit.hub.architecture import architecture_in_words
-    from timm_rope_vit.hub.card import Provenance, as_text
-    from timm_rope_vit.hub.folder import write_folder
-    from timm_rope_vit.hub.seen_images import read_seen_images
+    from timm_rope_vit.hub.card import Provenance, architecture_in_words, as_text
+    from timm_rope_vit.hub.folder import local_folder, read_provenance
     from timm_rope_vit.importing.timm_parts import drop_rates
+    from timm_rope_vit.tasks import card_of
 
-    folder = Path(args.source.removeprefix("local-dir:"))
-    base_model = None if folder.is_dir() else read_note(model.pretrained_cfg, "base_model")
-    origin = base_model or folder.resolve().name  # never the whole local path
-    summary = f"{verb} from {as_text(origin)}. {outcome}"
-    provenance = Provenance(summary, seen_images=read_seen_images(args.source))
-    usage = write_folder(model, args.out, provenance, save, overwrite=args.overwrite, rates=drop_rates(model))
-    print(f"Wrote and verified {args.out}, {architecture_in_words(model)}. {outcome}")
+    base_model = None if local_folder(source) else read_note(model.pretrained_cfg, "base_model")
+    summary = f"{verb} from {as_text(base_model or 'another model')}. {outcome}"
+    provenance = Provenance(summary, seen_images=read_provenance(source).seen_images)
+    usage = folder.write(model, card_of(model), provenance, save, drop_rates(model))
+    print(f"Wrote and verified {folder.path}, {architecture_in_words(model)}. {outcome}")
     if usage.sizes:
         print(f"The export needs no plugin. {usage.sizes}")
 

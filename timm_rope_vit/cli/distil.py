@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from . import convert
-from .arguments import MODEL_HELP, add_device, check_is_not_the_source, positive, size
+from .arguments import MODEL_HELP, add_hardware, positive, size
 
-_SETTINGS = ("img_size", "size_range", "steps", "batch_size", "device", "seed")
+_SETTINGS = ("img_size", "size_range", "steps", "batch_size", "device", "precision", "seed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,24 +22,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="train the copy to be right at all sizes and shapes between these sides, such as 96 512",
     )
     parser.add_argument("--steps", type=positive, help="default: 500, or 1,500 with --size-range")
-    parser.add_argument("--batch-size", type=positive, default=4, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="decides the crops (default: %(default)s)")
-    add_device(parser)
+    add_hardware(parser, batch_size=4)
     convert.add_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from timm_rope_vit import distil
     from timm_rope_vit.formats.notes import read_note
-    from timm_rope_vit.hub.folder import check_destination, save_own
+    from timm_rope_vit.hub.folder import ModelFolder, save_own
 
-    check_is_not_the_source(args.out, args.source)
-    check_destination(args.out, args.overwrite)
-    out = args.out.resolve()
+    folder, out = ModelFolder(args.out, args.overwrite, [args.source]), args.out.resolve()
     checkpoint = out.with_name(f"{out.name}.unfinished.safetensors")
     options = {name: getattr(args, name) for name in (*_SETTINGS, *convert.OPTIONS)}
     model = distil(args.source, args.photos, checkpoint=checkpoint, **options)
-    convert.write(model, save_own, args, "Distilled", "Its outputs are not exactly the source's.")
+    convert.write(model, folder, save_own, args.source, "Distilled", "Its outputs are not exactly the source's.")
     print(read_note(model.pretrained_cfg, "distilled"))
     checkpoint.unlink(missing_ok=True)
     return 0

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from . import push
-from .arguments import add_device, add_format
+from .arguments import add_format, add_hardware
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-check", action="store_true", help="do not score the model again; the card then states no score"
     )
     add_format(parser)
-    add_device(parser)
+    add_hardware(parser)
     parser.add_argument("--push", metavar="USER/REPO", help="upload the folder to the Hugging Face Hub")
     push.add_options(parser)
 
@@ -30,15 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from huggingface_hub.utils import validate_repo_id
 
+    from timm_rope_vit.inference.running import Hardware
     from timm_rope_vit.runs.export_run import export_run
 
     if args.push:
         validate_repo_id(args.push)
     elif args.public:
         raise ValueError("--public applies to an upload; add --push USER/REPO.")
-    names = ("data", "labels", "task", "license", "device", "overwrite", "format")
-    options = {name: getattr(args, name) for name in names}
-    file, provenance, usage = export_run(args.run, args.out, check=not args.no_check, **options)
+    names = ("data", "labels", "task", "license", "no_check", "overwrite", "format", "images")
+    hardware = Hardware.of(args.device, args.precision, args.batch_size)
+    file, provenance, usage = export_run(args.run, args.out, hardware, **{name: getattr(args, name) for name in names})
     print(f"Wrote {args.out} from {file.name}. {provenance.summary}")
     if usage.sizes:
         print(usage.sizes)

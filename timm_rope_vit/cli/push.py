@@ -1,6 +1,7 @@
 """Upload a model's folder, such as one from `fit` or `export`, to the Hugging Face Hub."""
 
 import argparse
+import shlex
 import sys
 from pathlib import Path
 
@@ -25,10 +26,15 @@ def upload(folder: Path, repo: str, args: argparse.Namespace) -> None:
     from huggingface_hub import logging
     from huggingface_hub.utils import disable_progress_bars
 
-    from timm_rope_vit.hub.push import push_folder
+    from timm_rope_vit import push
 
     logging.set_verbosity_error()  # it would log every retry
     if not sys.stderr.isatty():
         disable_progress_bars()
-    address = push_folder(folder, repo, public=args.public, overwrite=args.overwrite)
+    try:
+        address = push(folder, repo, public=args.public, overwrite=args.overwrite)
+    except (ConnectionError, PermissionError) as error:
+        flags = [f"--{name}" for name in ("public", "overwrite") if getattr(args, name)]
+        command = shlex.join(["timm-rope-vit", "push", str(folder), repo, *flags])
+        raise OSError(f"{error} The folder is intact; retry with `{command}`.") from error
     print(f"Pushed to {address} ({'public' if args.public else 'private'}).")

@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from .arguments import MODEL_HELP, add_device, positive, size
+from .arguments import MODEL_HELP, add_hardware, add_overwrite, positive, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", metavar="model", help=MODEL_HELP)
-    parser.add_argument("--data", type=Path, required=True, help="a folder with one subfolder of images per class")
+    parser.add_argument("--data", type=Path, required=True, help="labelled images, as for `evaluate`")
     parser.add_argument("--sizes", type=size, nargs="+", required=True, help="such as 224 448 224x448 (height x width)")
     parser.add_argument(
         "--coords", nargs="+", choices=("index", "rescaled"), default=[], help="rules at other sizes to compare"
@@ -24,47 +24,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--crop-mode", choices=("center", "squash", "border"), help="default: each model's own crop, or none for NaFlex"
     )
     parser.add_argument("--limit", type=positive, help="use only this many images, evenly spread")
-    parser.add_argument("--batch-size", type=positive, default=32)
-    add_device(parser)
+    add_hardware(parser)
     parser.add_argument("--out", type=Path, default=Path("sweep"), help="folder for the results (default: %(default)s)")
-    parser.add_argument("--overwrite", action="store_true", help="replace earlier results")
+    add_overwrite(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from timm_rope_vit.evaluation import report
-    from timm_rope_vit.evaluation.sweep import sweep
-    from timm_rope_vit.inference.figures import new_figure
-    from timm_rope_vit.system.staging import recover, staged
+    from timm_rope_vit.data.dataset import open_to_score
+    from timm_rope_vit.data.readers.options import Log, SourceOptions
+    from timm_rope_vit.inference.overlay import new_figure
+    from timm_rope_vit.inference.running import Hardware
+    from timm_rope_vit.system.outputs import Outputs
+    from timm_rope_vit.tasks.sweep import draw, markdown_table, sweep, write_sheet
 
-    files = [args.out / f"sweep.{suffix}" for suffix in ("md", "csv", "png")]
-    unfinished = args.out / "sweep.unfinished.csv"
-    recover(files[0])
-    recover(unfinished)
-    if not args.overwrite and any(file.exists() for file in files):
-        raise FileExistsError(f"{args.out} already holds a sweep. Pass another --out, or --overwrite.")
-    if files[2].is_file() and not files[1].exists() and files[2].resolve().is_relative_to(args.data.resolve()):
-        raise FileExistsError(f"{files[2]} is an input of this command, and would be replaced. Choose another --out.")
-    figure = new_figure(9, 4.5)
-    args.out.mkdir(parents=True, exist_ok=True)
+    hardware, figure = Hardware.of(args.device, args.precision, args.batch_size), new_figure(9, 4.5)
+    _, dataset = open_to_score(args.data, SourceOptions(), Log())
+    outputs = Outputs("a sweep", args.overwrite, (row.file for row in dataset.rows))
+    table, sheet, plot = (outputs.file(args.out / f"sweep.{suffix}") for suffix in ("md", "csv", "png"))
+    unfinished = Outputs("a sweep", overwrite=True).file(args.out / "sweep.unfinished.csv")
     models, sizes, coords, windows = (
         list(dict.fromkeys(a)) for a in (args.models, args.sizes, args.coords, args.windows)
     )
-    options = {name: getattr(args, name) for name in ("limit", "crop_mode", "batch_size", "device")}
+    options = {"coords": coords, "windows": windows, "limit": args.limit, "crop_mode": args.crop_mode}
 
     results = []
     try:
-        for result in sweep(models, args.data, sizes, coords=coords, windows=windows, **options):
+        for result in sweep(models, dataset, sizes, hardware, **options):
             results.append(result)
-            with staged(unfinished) as draft:  # whatever stops the sweep, even a kill, these rows are kept
-                report.write_csv(results, draft)
+            with outputs.writing(unfinished) as draft:  # whatever stops the sweep, even a kill, these rows are kept
+                write_sheet(results, draft)
     except BaseException:
         if unfinished.exists() and results:
             print(f"The sweep stopped early; what it finished is in {unfinished}.")
         raise
     finally:
         if results:
-            print(report.markdown_table(results))
-    report.write_report(results, figure, *files)
+            print(markdown_table(results))
+    draw(results, figure)
+    with outputs.writing(table, sheet, plot) as draft:
+        draft.write_text(markdown_table(results), encoding="utf-8")
+        write_sheet(results, draft.with_name(sheet.name))
+        figure.savefig(draft.with_name(plot.name), dpi=120)
     unfinished.unlink()
-    print(f"Wrote {files[0]}, {files[1]} and {files[2]}.")
+    print(f"Wrote {table}, {sheet} and {plot}.")
     return 0

@@ -2,20 +2,21 @@
 
 import itertools
 import math
-import os
 import random
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
-from .finding import expand_folders
-from .images import UnreadableImageError, as_shown, read_image, white_level_of
-from .threads import in_threads
+from ..system.threads import in_threads
+from .errors import UnreadableImageError
+from .finding import Images, expand_folders
+from .images import as_shown, levels_among, opened, read_image
+from .levels import Levels
 
 MIN_PHOTOS = 16  # or fewer, with the pixels of as many crops
 _HELD_OUT_SHARE = 0.125
@@ -24,8 +25,6 @@ _MAX_ZOOM = 2  # a crop is enlarged at most this much, unless its photo is small
 _SCAN_PIXELS = 2_000_000  # decoding a larger image costs more than a training step spends on its crop
 _MAX_KEPT_PIXELS = 300_000_000  # 1.2 GB
 
-Photos = str | os.PathLike[str] | Image.Image | Iterable[Any]
-
 
 class Region(NamedTuple):
     """A photo, or the part of it between two fractions of its longer side."""
@@ -33,21 +32,17 @@ class Region(NamedTuple):
     file: str
     start: float = 0.0
     end: float = 1.0
-    white_level: int | None = None
+    levels: Levels | None = None
     is_kept: bool = False  # in memory, so that it is not decoded again for each crop
 
 
-def photo_files(images: Photos, scratch: Path) -> list[str]:
-    """The files in a folder or an iterable. Images in memory go to `scratch`, so that none need be kept."""
+def photo_files(images: Images, scratch: Path) -> list[str]:
+    """Images in memory go to `scratch`, so that none need be kept."""
     files = []
-    for index, image in enumerate([images] if isinstance(images, str | os.PathLike | Image.Image) else images):
-        if isinstance(image, Image.Image):
-            files.append(str(scratch / f"{index}.png"))
-            as_shown(image, 4 if image.has_transparency_data else 3).save(files[-1], compress_level=1)
-        elif isinstance(image, str | os.PathLike):
-            files += expand_folders([os.fspath(image)])
-        else:
-            raise ValueError(f"images must be a folder, files or Pillow images, but one is a {type(image).__name__}.")
+    for index, image in enumerate(expand_folders(images)):
+        files.append(image if isinstance(image, str) else str(scratch / f"{index}.png"))
+        if not isinstance(image, str):
+            read_image(image, 4).save(files[-1], compress_level=1)
     return files
 
 
@@ -55,9 +50,9 @@ def hold_out(files: Sequence[str], crops: int, size: Sequence[int], seed: int) -
     """The regions to draw that many crops from, and those to hold out. Every one of them has been read."""
     files = random.Random(seed).sample(files, min(len(files), crops + _MAX_HELD_OUT))
     pixels_of = _readable(files)
-    pixels, white_level = sum(pixels_of.values()), white_level_of(pixels_of)
+    pixels, levels = sum(pixels_of.values()), levels_among(pixels_of)
     kept = _scans_that_fit(pixels_of)
-    regions = [Region(file, white_level=white_level, is_kept=file in kept) for file in files if file in pixels_of]
+    regions = [Region(file, levels=levels, is_kept=file in kept) for file in files if file in pixels_of]
     if len(regions) >= MIN_PHOTOS:
         count = min(int(len(regions) * _HELD_OUT_SHARE), _MAX_HELD_OUT)
         return regions[count:], regions[:count]
@@ -118,4 +113,5 @@ class Crops:
         return [crop.flip(-1) for crop in crops] if draw.random() < 0.5 else crops
 
     def _read(self, region: Region) -> Image.Image:
-        return read_image(region.file, self.channels, region.white_level)
+        with opened(region.file) as stored:
+            return as_shown(stored, self.channels, region.levels)

@@ -1,24 +1,26 @@
 """Read an image file as a viewer would show it."""
 
-import math
-import warnings
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import IO
 
-import pi_heif
+import numpy as np
 from PIL import ExifTags, Image
 
+from ..system.extras import explained_imports
+from .errors import CAMERA_RAW, RefusedImageError, UnreadableImageError
+from .levels import Levels, levels_of
 from .profiles import to_srgb
-from .samples import Samples, from_pillow, from_tiff, tiff_page
+from .raw_images import RawImage, from_array, from_pillow
 
 MAX_PIXELS = 120_000_000  # about 0.5 GB once decoded
 MAX_ASPECT = 1000  # preprocessing enlarges the shorter side, and the longer one with it
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
 _NOT_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")  # Pillow recognises these, but needs help to decode them
-TO_UPRIGHT = {  # by EXIF orientation
+_TO_UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -27,86 +29,74 @@ TO_UPRIGHT = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_RAW_SUFFIXES = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".nrw", ".orf", ".pef", ".raf", ".rw2", ".srw")
 
-ImageFile = str | Path | IO[bytes]
-Stored = Image.Image | Samples
-
-
-class UnreadableImageError(ValueError):
-    """One image cannot be used; the others may be."""
-
-    def __init__(self, file: object, reason: str) -> None:
-        super().__init__(f"{file}: {reason}")
-        self.file, self.reason = file, reason
+ImageSource = str | os.PathLike[str] | IO[bytes] | Image.Image | np.ndarray
+Stored = Image.Image | RawImage
 
 
-def read_image(file: ImageFile, channels: int = 3, white_level: int | None = None) -> Image.Image:
+def read_image(
+    file: ImageSource, channels: int = 3, white_level: float | None = None, black_level: float = 0
+) -> Image.Image:
     """An upright 8-bit image in sRGB, as every command sees it.
 
     Args:
-        file: A path, or a binary stream.
+        file: A path, a binary stream, a Pillow image, or an array of (height, width) or (height, width, bands).
         channels: 1, 3 or 4. The fourth is a TIFF's fourth band or else alpha; with fewer, transparency becomes white.
         white_level: The value that is white in an image of more than 8 bits, such as 4095. It should be one for a
-            whole data set. None takes the top of the smallest depth that holds this image.
+            whole data set. None finds both levels in this image.
+        black_level: The value that is black there.
     """
-    if channels not in MODES:
-        raise ValueError(f"An image file has 1, 3 or 4 channels, but the model takes {channels}. Call it from Python.")
     with opened(file) as stored:
-        return as_shown(stored, channels, white_level)
+        return as_shown(stored, channels, None if white_level is None else Levels(black_level, white_level))
 
 
-def white_level_of(files: Iterable[ImageFile]) -> int | None:
+def levels_among(files: Iterable[ImageSource], max_pixels: int = MAX_PIXELS) -> Levels | None:
     """One scale for all images of more than 8 bits, or None without any. Of the others, only the header is read."""
-    levels = []
+    spreads = []
     for file in files:
-        with suppress(UnreadableImageError), opened(file) as stored:  # whoever reads it next reports that
-            if isinstance(stored, Samples) and (level := stored.white_level()):
-                levels.append(level)
-    return max(levels, default=None)
-
-
-def pixel_count(file: ImageFile) -> int:
-    with opened(file) as stored:
-        return math.prod(stored_size(stored))
-
-
-def stored_size(stored: Stored) -> tuple[int, ...]:
-    """(width, height), before any turning."""
-    return stored.values.shape[1::-1] if isinstance(stored, Samples) else stored.size
+        with suppress(UnreadableImageError), opened(file, max_pixels) as stored:  # whoever reads it next reports that
+            spreads.append(stored.spread if isinstance(stored, RawImage) else None)
+    return levels_of(spreads)
 
 
 @contextmanager
-def opened(file: ImageFile) -> Iterator[Stored]:
+def opened(file: ImageSource, max_pixels: int = MAX_PIXELS) -> Iterator[Stored]:
     """The image as it is stored, if within the limits. A failure to decode it in the block is reported too."""
+    name = "an image in memory" if isinstance(file, Image.Image | np.ndarray) else file
     try:
+        if isinstance(file, Image.Image | np.ndarray):
+            stored = from_array(file) if isinstance(file, np.ndarray) else from_pillow(file) or file
+            _check_size(max_pixels, *stored.size)
+            yield stored
+            return
         # Given a path, Pillow maps the file into memory, and scrambles a grey TIFF that lies on its side.
-        with Path(file).open("rb") if isinstance(file, str | Path) else file as stream:
-            yield _open(stream)
+        with Path(file).open("rb") if isinstance(file, str | os.PathLike) else file as stream, _allowing(max_pixels):
+            yield _open(stream, file, max_pixels)
     except Image.DecompressionBombError as error:
-        raise UnreadableImageError(file, f"more than {MAX_PIXELS:,} pixels. Scale it down first.") from error
+        raise UnreadableImageError(name, f"more than {max_pixels:,} pixels. Scale it down first.") from error
     except Image.UnidentifiedImageError as error:
-        raise UnreadableImageError(file, "not an image in a format that we read.") from error
-    except MemoryError:
+        raise UnreadableImageError(name, "not an image in a format that we read.") from error
+    except (ImportError, MemoryError, UnreadableImageError):
         raise
     except Exception as error:  # a decoder raises whatever the damage happens to cause
         reason = getattr(error, "strerror", None) or error
-        raise UnreadableImageError(file, f"not a usable image ({reason}).") from error
+        raise UnreadableImageError(name, f"not a usable image ({reason}).") from error
 
 
-def as_shown(stored: Stored, channels: int, white_level: int | None = None) -> Image.Image:
-    if isinstance(stored, Image.Image):
-        stored = from_pillow(stored) or stored  # an image from memory may be deep too
-    if isinstance(stored, Samples):
-        image = stored.to_image(white_level, keep_fourth_band=channels == 4)
-        orientation, profile = stored.orientation, stored.profile
+def as_shown(stored: Stored, channels: int, levels: Levels | None = None) -> Image.Image:
+    if channels not in MODES:
+        raise ValueError(f"an image file has 1, 3 or 4 channels, but the model takes {channels}; call it from Python")
+    if isinstance(stored, RawImage):
+        image, profile = stored.to_image(levels, keep_fourth_band=channels == 4), stored.profile
     else:
         stored.load()  # this turns a TIFF upright, and removes its tag
-        image = stored
-        orientation, profile = stored.getexif().get(ExifTags.Base.Orientation, 1), stored.info.get("icc_profile")
+        image, profile = stored, stored.info.get("icc_profile")
     if isinstance(profile, bytes):
         image = to_srgb(image, profile)
-    if orientation in TO_UPRIGHT:
-        image = image.transpose(TO_UPRIGHT[orientation])
+    image = upright(image, orientation_of(stored))
     if image.has_transparency_data and channels != 4:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     shown = image.convert(MODES[channels])
@@ -114,33 +104,65 @@ def as_shown(stored: Stored, channels: int, white_level: int | None = None) -> I
     return shown
 
 
+def orientation_of(stored: Stored) -> int:
+    tag = stored.orientation if isinstance(stored, RawImage) else stored.getexif().get(ExifTags.Base.Orientation)
+    return tag if tag in _TO_UPRIGHT else 1
+
+
+def upright(image: Image.Image, orientation: int) -> Image.Image:
+    return image if orientation == 1 else image.transpose(_TO_UPRIGHT[orientation])
+
+
+def missing_pixels(stored: Stored) -> np.ndarray | None:
+    """(height, width) and upright, true where nothing was measured. None for most images."""
+    if not isinstance(stored, RawImage) or stored.missing is None:
+        return None
+    return np.asarray(upright(Image.fromarray(stored.missing), orientation_of(stored)))
+
+
 @cache
 def image_suffixes() -> frozenset[str]:
-    _register_heic()
     formats = Image.registered_extensions()
-    return frozenset(suffix for suffix, name in formats.items() if name in Image.OPEN and name not in _NOT_PICTURES)
+    known = [suffix for suffix, name in formats.items() if name in Image.OPEN and name not in _NOT_PICTURES]
+    return frozenset([*known, ".heic", ".heif", ".hif", *_RAW_SUFFIXES])
 
 
-def _open(stream: IO[bytes]) -> Stored:
-    if (page := tiff_page(stream)) is not None:
-        _check_size(page.imagewidth, page.imagelength * page.imagedepth)
-        return from_tiff(page)
-    _register_heic()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit follows
-        image = Image.open(stream)
-    _check_size(*image.size)
+def _open(stream: IO[bytes], file: object, max_pixels: int) -> Stored:
+    if str(file).lower().endswith(_RAW_SUFFIXES):
+        raise RefusedImageError(file, CAMERA_RAW)
+    header = stream.read(32)
+    stream.seek(0)
+    with explained_imports():
+        if header[:4] in _TIFF_SIGNATURES:
+            from .tiffs import read_tiff
+
+            if raw := read_tiff(stream, file, partial(_check_size, max_pixels)):
+                return raw
+        elif header[4:8] == b"ftyp" and header[8:12] in _HEIC_BRANDS and b"avif" not in header:
+            import pillow_heif
+
+            pillow_heif.register_heif_opener()
+    image = Image.open(stream)
+    _check_size(max_pixels, *image.size)
     return from_pillow(image, stream) or image
 
 
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
+def _check_size(max_pixels: int, width: int, height: int) -> None:
+    if width * height > max_pixels:
         raise Image.DecompressionBombError
     if max(width, height) > MAX_ASPECT * min(width, height):
         raise ValueError(f"one side is over {MAX_ASPECT:,} times the other; crop it")
 
 
-@cache
-def _register_heic() -> None:
-    """On first use, since importing this package should leave Pillow as it was."""
-    pi_heif.register_heif_opener()
+@contextmanager
+def _allowing(max_pixels: int) -> Iterator[None]:
+    """Raise Pillow's own limit for a moment, if ours lies above that at which it refuses. Only one thread may do so."""
+    own = Image.MAX_IMAGE_PIXELS
+    if own is None or max_pixels <= 2 * own:
+        yield
+        return
+    Image.MAX_IMAGE_PIXELS = max_pixels
+    try:
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = own

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..hub.tasks import has_projection, task_of
+from ..hub.outputs import has_projection, task_of
 from ..models.backbone import Backbone
 from .batches import Views
 from .outputs import Outputs, outputs_of

@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..data.crops import Crops, Photos, hold_out, photo_files
+from ..data.crops import Crops, hold_out, photo_files
+from ..data.finding import Images
 from ..formats.notes import write_note
 from ..hub.folder import model_arguments
 from ..importing.convert import convert
 from ..layers.checks import Size
 from ..models.backbone import Backbone
-from ..system.devices import usable_device
+from ..system.devices import Device, usable_device, uses_bf16
+from ..system.wording import announce
 from .agreement import agreement, lowest_cosine
 from .batches import Shape, cut_batches, own_shape, plain_batches, scaled_shape
-from .progress import announce
 from .resuming import SavedRun
 from .student import new_student, open_teacher, take_later_options
 from .targets import Targets, position_map
@@ -36,13 +37,14 @@ _CLOSE_COSINE, _POOR_COSINE = 0.9, 0.8
 
 def distil(
     source: nn.Module | str | os.PathLike[str],
-    images: Photos,
+    images: Images,
     *,
     img_size: Size | None = None,
     size_range: Sequence[int] | None = None,
     steps: int | None = None,
     batch_size: int = 4,
-    device: str | torch.device = "cpu",
+    device: Device = None,
+    precision: str = "auto",
     seed: int = 0,
     checkpoint: str | os.PathLike[str] | None = None,
     recipe: Recipe | None = None,
@@ -64,7 +66,8 @@ def distil(
             axial RoPE, `coords="rescaled"` and no windows.
         steps: Training steps: by default 500, or 1,500 with `size_range`.
         batch_size: Crops in each step.
-        device: Where to train, in bf16 if it has instructions for that. The result is on the CPU, in eval mode.
+        device: Where to train: by default a GPU, if there is one. The result is on the CPU, in eval mode.
+        precision: "bf16" or "float32". The default is bf16 where the device has instructions for it.
         seed: Decides the held-out photos, the crops and any new weights.
         checkpoint: A file in which to save the run every minute. If it exists, the run goes on from there.
         recipe: For the script that makes our own weights.
@@ -73,6 +76,7 @@ def distil(
     schedule = _checked_schedule(steps, batch_size, size_range)
     training_crops = schedule.steps * batch_size
     device, recipe = usable_device(device), recipe or Recipe()
+    is_bf16 = uses_bf16(device, precision)
     with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
         files = photo_files(images, Path(scratch))
         torch.default_generator.manual_seed(seed)
@@ -86,7 +90,7 @@ def distil(
         crops, held_out = (Crops(own, teacher.in_chans, seed) for own in regions)
         photos = [(Path(region.file).name, Path(region.file).stat().st_size) for region in crops.regions]
         weights = f"{sum(parameter.double().sum() for parameter in teacher.parameters()):.6g}"
-        settings = model_arguments(student), weights, photos, schedule, seed, recipe
+        settings = model_arguments(student), weights, photos, schedule, seed, recipe._replace(penalty=None)
         saved = SavedRun(None if checkpoint is None else Path(checkpoint), settings)
 
         targets = _targets_for(student.to(device), teacher.to(device), crops, training_crops)
@@ -96,7 +100,7 @@ def distil(
             return agreement(student, targets, cut_batches(held_out, batches, teacher))
 
         before = agreement_at(own_shape(teacher))
-        train(student, targets, crops, schedule, recipe, saved)
+        train(student, targets, crops, schedule._replace(is_bf16=is_bf16), recipe, saved)
         at_the_ends = {side: agreement_at(scaled_shape(side, teacher)) for side in size_range or ()}
         _report(student, targets, before, agreement_at(own_shape(teacher)), at_the_ends)
         return convert(student.cpu(), **later) if later else student.cpu()
@@ -155,4 +159,5 @@ def _report(
         changes += ". The source's map of position was taken from its patches first"
     for side, scores in at_sides.items():
         changes += f". At {side} px, " + ", ".join(f"the {name} is {score:.3f}" for name, score in scores.items())
+    write_note(student.pretrained_cfg, "novelty", None)
     write_note(student.pretrained_cfg, "distilled", f"On {_HELD_OUT_CROPS} held-out crops, {changes}. {verdict}")

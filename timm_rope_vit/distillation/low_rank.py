@@ -71,12 +71,6 @@ def merge_updates(student: Backbone) -> None:
     student.requires_grad_(True)
 
 
-def update_of(student: Backbone, source: State) -> State:
-    """What `save_update` takes: the factors of each matrix, and the change in every other tensor."""
-    changes = {_key_in_update(key): tensor - source.get(key, 0) for key, tensor in student.state_dict().items()}
-    return {key: change for key, change in changes.items() if change.any()}
-
-
 def continue_from(student: Backbone, source: State, file: Path) -> None:
     """Give a student of limited rank the weights of a saved update."""
     update = load_update(file)
@@ -84,11 +78,11 @@ def continue_from(student: Backbone, source: State, file: Path) -> None:
         root = update[f"{name}:scale"].sqrt()  # both factors train at one rate, so they share their scale
         update[f"{name}:up"] *= root
         update[f"{name}:down"] *= root[:, None]
-    state = {key: source.get(key, 0) + update.get(_key_in_update(key), 0) for key in student.state_dict()}
+    state = {key: source.get(key, 0) + update.get(key_in_update(key), 0) for key in student.state_dict()}
     student.load_state_dict(state)
 
 
-def _key_in_update(key: str) -> str:
+def key_in_update(key: str) -> str:
     layer, _, name = key.rpartition(".")
     return f"{layer}.weight:{name}" if name in _FACTORS else key
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..formats.format import Args
 from ..hub.folder import model_arguments
-from ..hub.tasks import has_projection
+from ..hub.outputs import has_projection
 from ..importing.convert import convert
 from ..layers.checks import Size
 from ..layers.rope import Rope

@@ -1,24 +1,34 @@
-"""The training loop of a distillation, and its learning rates."""
+"""The training loop of a distillation, its learning rates and its progress."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
+from tqdm import tqdm
 
 from ..data.crops import Crops
 from ..hub.folder import model_arguments
 from ..models.backbone import Backbone
-from ..ops.backend import cpu_has_bf16
+from ..system.wording import announce
 from .agreement import loss_of
-from .batches import Canvas, canvas_shapes, cut_batches, own_shape, plain_batches, training_batches, varied_shapes
-from .forgetting import PositionPenalty, texture_like
+from .batches import (
+    Canvas,
+    Views,
+    canvas_shapes,
+    cut_batches,
+    own_shape,
+    plain_batches,
+    training_batches,
+    varied_shapes,
+)
 from .low_rank import continue_from, limit_rank, merge_updates
 from .outputs import outputs_of
-from .progress import announce, with_progress
 from .resuming import SavedRun
 from .rope_fit import fit_rope
 from .table_fit import fit_tables
@@ -29,18 +39,20 @@ Rates = dict[str, float]  # a parameter has the rate of the first of these parts
 
 _FIT_PAIRS = 32 * 257**2  # of tokens, in the crops that the tables are fitted on
 _WARM_UP_SHARE = 0.05
-_FORGETTING_RATE_SHARE, _FORGETTING_WEIGHT = 0.5, 0.05
+_PENALISED_RATE_SHARE = 0.5
 _RATES_OF_TABLES = {".rel_bias.": 3e-2, "": 3e-5}
 _RATES_OF_TABLES_WITH_A_HEAD = {".rel_bias.": 6e-2, "norm": 1.5e-3, ".bias": 1.5e-3, "": 3e-5}
 _RATES_OF_OTHERS = {".rel_bias.table": 3e-2, ".rope.": 3e-3, ".qkv.": 3e-4, "": 7e-5}
 _RATES_AT_LOW_RANK = {".rel_bias.table": 3e-2, ".rope.": 3e-3, ".basis": 1e-3, ".qkv.bias": 2e-2, "": 6e-4}
 _DEFAULT_RANK = 32
+_SECONDS_BETWEEN_LINES = 30
 
 
 class Schedule(NamedTuple):
     steps: int
     batch_size: int
     size_range: Sequence[int] | None
+    is_bf16: bool = False
 
 
 class Recipe(NamedTuple):
@@ -49,7 +61,8 @@ class Recipe(NamedTuple):
     canvases: tuple[Canvas, ...] = (Canvas(),)  # the steps take them in turn
     rank: int | None = None  # the matrices train through updates of this rank, which stay on the result
     rates: Rates | None = None
-    forgetting_steps: int = 0  # the last steps, which also penalise knowing position, in a second and gentler cycle
+    penalised_steps: int = 0  # the last steps, which also have the penalty, in a second and gentler cycle
+    penalty: Callable[[Backbone, Tensor, int], Tensor] | None = None  # from the student, a crop and the step
     start: Path | None = None  # an update of that rank, from which to go on
 
 
@@ -58,7 +71,7 @@ def train(
     student: Backbone, targets: Targets, crops: Crops, schedule: Schedule, recipe: Recipe, saved: SavedRun
 ) -> None:
     """The student stays in eval mode: dropout would only move it away from the teacher."""
-    (steps, batch_size, size_range), teacher, done = schedule, targets.teacher, saved.steps_done
+    (steps, batch_size, size_range, _), teacher, done = schedule, targets.teacher, saved.steps_done
     device, is_vit = next(student.parameters()).device, student.family == "vit"
     fit = _fit_for(student, teacher) if is_vit else None
     has_far_to_go = fit is fit_rope or (is_vit and size_range is not None)
@@ -78,7 +91,7 @@ def train(
     groups = _parameter_groups(student, recipe.rates or _rates_for(student, fit, rank))
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=device.type in ("cpu", "cuda"))
     saved.restore(student, optimizer)
-    first_steps, penalty = steps - recipe.forgetting_steps, PositionPenalty()
+    first_steps = steps - recipe.penalised_steps
     scheduler = LambdaLR(optimizer, lambda step: _share_of_peak_rate(done + step, first_steps, steps))
     # The branches show the way to a student that starts far off, or whose head reads few of the last tokens.
     is_guided = has_far_to_go or (is_vit and (fit is not fit_tables or student.num_classes > 0))
@@ -86,13 +99,12 @@ def train(
     shapes = varied_shapes(size_range, teacher) if size_range else canvas_shapes(recipe.canvases, teacher)
     batches = itertools.islice(training_batches(shapes, batch_size, teacher), done, steps)
     for step, views in enumerate(with_progress(cut_batches(crops, batches, teacher), done, steps), done):
-        with torch.autocast(device.type, torch.bfloat16, enabled=_has_bf16(device)):
+        with torch.autocast(device.type, torch.bfloat16, enabled=schedule.is_bf16):
             theirs = targets(views.teacher, is_guided)
             ours = outputs_of(student, views.student, is_guided)
         loss_of(student, ours, theirs).backward()
-        if step >= first_steps and views.student.shape[2:] == teacher.patch_embed.img_size:
-            (patches,) = outputs_of(student, texture_like(views.student[0], step)[None]).patches
-            (_FORGETTING_WEIGHT * penalty(patches.movedim(0, -1))).backward()
+        if recipe.penalty and step >= first_steps and views.student.shape[2:] == teacher.patch_embed.img_size:
+            recipe.penalty(student, views.student[0], step).backward()
         nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -112,7 +124,7 @@ def _rates_for(student: Backbone, fit: Fit | None, rank: int | None) -> Rates:
 
 def _share_of_peak_rate(step: int, first_steps: int, steps: int) -> float:
     if first_steps <= step < steps:
-        return _FORGETTING_RATE_SHARE * _cycle(step - first_steps, steps - first_steps)
+        return _PENALISED_RATE_SHARE * _cycle(step - first_steps, steps - first_steps)
     return _cycle(step, first_steps) if step < steps else 0.0
 
 
@@ -140,7 +152,16 @@ def _parameter_groups(student: Backbone, rates: Rates) -> list[dict[str, Any]]:
     return list(groups.values())
 
 
-def _has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and cpu_has_bf16()
+def with_progress(batches: Iterable[Views], done: int, steps: int) -> Iterator[Views]:
+    """A terminal gets a bar. A pipe, which cannot redraw one, gets a line now and then, and for the first and last."""
+    if sys.stderr.isatty():
+        yield from tqdm(batches, "Distilling", steps, initial=done)
+        return
+    started = shown = time.monotonic()
+    for step, batch in enumerate(batches, done + 1):
+        yield batch
+        now = time.monotonic()
+        if step in (done + 1, steps) or now >= shown + _SECONDS_BETWEEN_LINES:
+            seconds_left = (now - started) / (step - done) * (steps - step)
+            announce(f"Step {step} of {steps}, {tqdm.format_interval(seconds_left)} left.")
+            shown = now

@@ -3,29 +3,27 @@
 import copy
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any, cast
 
 from torch import nn
 
+from ..data.finding import Images
 from ..data.labels import names_in_order
 from ..formats.notes import without_head
 from ..hub.card import Provenance
-from ..hub.folder import Save, check_destination, save_own, write_folder
-from ..hub.naflex import max_seq_len_of
-from ..hub.onnx_session import check_onnx_packages
-from ..hub.tasks import task_of
-from ..hub.training import record_training
+from ..hub.folder import ModelFolder, Save, save_own
+from ..hub.inputs import max_seq_len_of, record_training
+from ..hub.outputs import task_of
 from ..importing.from_trainer import bare_model
 from ..layers.checks import check_choice
 from ..models.backbone import Backbone
 from ..models.features import backbone_of
-from .to_onnx import save_for_onnx
+from ..system.extras import explained_imports
+from ..tasks import card_of
 from .to_timm import save_for_timm
 
-_SAVERS: dict[str, Save] = {"timm-rope-vit": save_own, "timm": save_for_timm, "onnx": save_for_onnx}
 _CROP_KEYS = ("input_size", "crop_pct", "crop_mode")
-_DATA_KEYS = (*_CROP_KEYS, "mean", "std", "interpolation", "max_seq_len", "white_level")
+_DATA_KEYS = (*_CROP_KEYS, "mean", "std", "interpolation", "max_seq_len", "white_level", "black_level")
 _DATA_CHOICES = {
     "crop_mode": ("center", "squash", "border"),
     "interpolation": ("bicubic", "bilinear", "nearest", "box", "hamming", "lanczos"),
@@ -42,6 +40,7 @@ def export(
     license: str | None = None,
     overwrite: bool = False,
     format: str = "timm-rope-vit",
+    images: Images | None = None,
 ) -> None:
     """Write the weights, config and card that `timm.create_model("local-dir:FOLDER")` and the commands take.
 
@@ -57,13 +56,14 @@ def export(
         data_config: How validation images were prepared, where that differs from the model's config: any of
             timm's `input_size` (channels, height, width), `mean`, `std`, `interpolation`, `crop_pct` and `crop_mode`.
             For NaFlex, `max_seq_len` replaces the size and the crop. For a three-axis model `input_size` is that
-            of one frame, and the depth is that of its `img_size`. `white_level` is that of `read_image`.
+            of one frame, and the depth is that of its `img_size`. The two levels are those of `read_image`.
         license: The licence to declare. None keeps the one in the model's config.
         overwrite: Replace an earlier export.
         format: `"timm"` loads in stock timm and transformers, and `"onnx"` in onnxruntime, without this package.
+            `"onnx-int8"` is smaller and faster, and needs `images`.
+        images: Some like those that the model will see, on which an int8 copy must agree with it.
     """
-    save = saver(format)
-    check_destination(Path(folder), overwrite)
+    save, place = saver(format, images), ModelFolder(folder, overwrite)
     model = bare_model(model)
     if not isinstance(backbone_of(model), Backbone):
         raise ValueError(f"export takes a timm_rope_vit model; convert this {type(model).__name__} first.")
@@ -76,14 +76,18 @@ def export(
         cfg.update(label_names=_as_names(labels, trained.num_classes), label_descriptions=None)
     cfg["license"] = license or cfg.get("license")
     record_training(trained, task or task_of(trained), data_config)
-    write_folder(trained, Path(folder), Provenance("Saved with `timm_rope_vit.export`."), save, overwrite=overwrite)
+    place.write(trained, card_of(trained), Provenance("Saved with `timm_rope_vit.export`."), save)
 
 
-def saver(format: str) -> Save:
-    check_choice("format", format, _SAVERS)
-    if format == "onnx":
-        check_onnx_packages()
-    return _SAVERS[format]
+def saver(format: str, images: Images | None = None) -> Save:
+    check_choice("format", format, ("timm-rope-vit", "timm", "onnx", "onnx-int8"))
+    if (format == "onnx-int8") != (images is not None):
+        raise ValueError("format='onnx-int8' is compared with the model on `images`, which no other format takes.")
+    if not format.startswith("onnx"):
+        return save_for_timm if format == "timm" else save_own
+    with explained_imports():
+        from .to_onnx import onnx_saver
+    return onnx_saver(images)
 
 
 def _complete_data_config(data_config: Mapping[str, Any], model: Any) -> dict[str, Any]:
@@ -92,8 +96,9 @@ def _complete_data_config(data_config: Mapping[str, Any], model: Any) -> dict[st
         raise ValueError(f"data_config takes {', '.join(_DATA_KEYS)}, not {', '.join(unknown)}.")
     for key, choices in _DATA_CHOICES.items():  # timm would accept others, until someone predicts
         check_choice(key, data_config.get(key, choices[0]), choices)
-    if (level := data_config.get("white_level")) is not None and (type(level) is not int or level < 255):
-        raise ValueError(f"white_level must be a whole number of at least 255, such as 4095, not {level!r}.")
+    black, white = data_config.get("black_level") or 0, data_config.get("white_level")
+    if white is not None and not (type(white) in (int, float) and type(black) in (int, float) and black < white):
+        raise ValueError(f"white_level must be a number above black_level, such as 4095, not {white!r}.")
     crop_keys = [key for key in _CROP_KEYS if key in data_config]
     if crop_keys and data_config.get("max_seq_len") is not None:
         raise ValueError(f"With max_seq_len an image keeps its shape and is not cropped. Leave out {crop_keys[0]}.")

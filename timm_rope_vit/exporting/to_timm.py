@@ -16,10 +16,9 @@ from timm.models import Beit, Eva, SwinTransformer, SwinTransformerV2, VisionTra
 
 from ..formats.format import Args, State
 from ..formats.tensors import divides
-from ..hub.folder import SIGNATURE, Saved, model_arguments, probe, save_with_timm
-from ..hub.naflex import max_seq_len_of
-from ..hub.tasks import is_segmenter
-from ..hub.usage import timm_usage
+from ..hub.folder import SIGNATURE, model_arguments, probe, save_with_timm
+from ..hub.inputs import max_seq_len_of
+from ..hub.usage import TaskCard, Usage, timm_usage
 from ..importing.describe import describe
 from ..importing.description import Description
 from ..importing.timm_parts import carried_cfg
@@ -28,6 +27,7 @@ from ..layers.coordinates import CoordinateEncoding
 from ..layers.saved_sizes import saved_size
 from ..models.backbone import Backbone
 from ..models.features import Features
+from ..models.segmenter import Segmenter
 from ..models.timm_api import TimmModel, create_model
 from ..ops.resample import resample_table
 
@@ -69,11 +69,11 @@ class _Candidate(NamedTuple):
         return len({"rope", "rel_bias"} & set(self.structure)), len(self.structure), len(self.details)
 
 
-def save_for_timm(model: Backbone, folder: Path, rates: dict[str, float]) -> Saved:
+def save_for_timm(model: Backbone, task: TaskCard, folder: Path, rates: dict[str, float]) -> Usage:
     """Where timm's rule for other sizes is not the model's, the copy takes the trained size only."""
     if isinstance(model, Features) or model.patch_embed.num_axes == 3:
         raise _refusal("features_only" if isinstance(model, Features) else "a third axis", has_onnx=False)
-    if is_segmenter(model):
+    if isinstance(model, Segmenter):
         raise ValueError("No model of stock timm has a head that labels pixels. Use the default format, or onnx.")
     size, stem = model.pretrained_cfg["input_size"], model.patch_embed
     has_partial_patches = not divides(stem.patch_size, size[1:])
@@ -101,7 +101,7 @@ def save_for_timm(model: Backbone, folder: Path, rates: dict[str, float]) -> Sav
         sizes = (
             f"It equals the source at any multiple of {patch} px, as checked at {sides} px, and takes no other size."
         )
-    return Saved(model, timm_usage(model, folder.name, sizes))
+    return timm_usage(model, task, folder.name, sizes)
 
 
 def _timm_resizes_alike(model: Backbone) -> bool:

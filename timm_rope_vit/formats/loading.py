@@ -59,7 +59,8 @@ def filter_checkpoint(checkpoint: dict[str, Any], model: Any, request: Request) 
         for key in state:
             if (match := re.fullmatch(r"layers\.(\d+)\..*\.window", key)) and key in own and windows:
                 state[key] = size_buffer(windows[int(match[1])])
-    swaps_head = request.changes("pixel_head_chans") and _shapes(_PIXEL_HEAD, state) != _shapes(_PIXEL_HEAD, own)
+    asks_for_head = request.changes("pixel_head_chans") or request.changes("pixel_head_scales")
+    swaps_head = asks_for_head and _shapes(_PIXEL_HEAD, state) != _shapes(_PIXEL_HEAD, own)
     if swaps_head:
         state = {key: tensor for key, tensor in state.items() if not key.startswith(_HEADS)}
         state |= {key: tensor for key, tensor in own.items() if key.startswith(_HEADS)}

@@ -27,7 +27,7 @@ def record_base_model(cfg: Cfg) -> None:
 def without_head(cfg: Cfg) -> Cfg:
     """The config, less what was true only of its classifier."""
     cfg = {key: value for key, value in cfg.items() if key not in ("label_names", "label_descriptions")}
-    for name in ("task", "paints"):
+    for name in ("task", "paints", "novelty"):
         write_note(cfg, name, None)
     return cfg
 

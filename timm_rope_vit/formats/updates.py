@@ -12,14 +12,13 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from .format import State
 
 _EMBEDDING = ("pos_embed", "pos_embed_grid")
 _ENCODINGS = (".rope.", ".rel_bias.")
-_INT8_MAX = 127
 
 
 def needs_update(state: State) -> bool:
@@ -73,24 +72,3 @@ def fingerprint(source: State) -> str:
         if key not in (*_EMBEDDING, "cls_token") and not key.startswith("head."):
             digest.update(source[key].to("cpu", torch.float16).contiguous().numpy().data)
     return digest.hexdigest()
-
-
-def save_update(update: State, source: State, source_name: str, file: Path) -> None:
-    """`update` has the entries above in float32, less the scales."""
-    stored = {}
-    for key, tensor in update.items():
-        name, _, part = key.partition(":")
-        if part == "up":
-            stored[key], up_scale = _in_8_bits(tensor, dim=0)
-            stored[f"{name}:down"], down_scale = _in_8_bits(update[f"{name}:down"], dim=1)
-            stored[f"{name}:scale"] = up_scale * down_scale
-        elif part != "down":
-            stored[key] = tensor if ".rope." in key else tensor.half()  # a frequency's error grows with the distance
-    notes = {"source": source_name, "fingerprint": fingerprint(source)}
-    save_file({key: tensor.contiguous() for key, tensor in stored.items()}, file, notes)
-
-
-def _in_8_bits(factor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """The integers, and the scale of each of the factor's vectors along `dim`."""
-    scale = factor.abs().amax(dim).clamp(min=1e-12) / _INT8_MAX
-    return (factor / scale.unsqueeze(dim)).round().to(torch.int8), scale

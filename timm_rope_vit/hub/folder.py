@@ -2,10 +2,11 @@
 
 import inspect
 import json
+import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -17,63 +18,84 @@ from ..models.entrypoints import ENTRYPOINTS
 from ..models.features import Features
 from ..models.text_values import read_text_values
 from ..models.timm_api import TimmModel, create_model
-from ..system.staging import check_replaceable, staged
+from ..system.extras import explained_imports
+from ..system.outputs import LEDGER, Outputs
 from ..system.timm_private import get_model_args, save_for_hf
 from .card import Provenance, model_card
-from .seen_images import SEEN_IMAGES, write_seen_images
-from .tasks import PROBLEM_TYPES, class_names, task_of
-from .usage import Usage, plugin_usage
+from .outputs import PROBLEM_TYPES, class_names, task_of
+from .usage import TaskCard, Usage, plugin_usage
 
 ONNX_FILES = ("model.onnx", "model.onnx.data")
-FILES = ("config.json", "README.md", "model.safetensors", *ONNX_FILES)  # of all formats
+FILES = ("config.json", "README.md", "model.safetensors", *ONNX_FILES)  # of all formats; `push` uploads no others
 SIGNATURE = {"written_by": "timm-rope-vit"}  # in a config whose architecture is not ours
+# Short hashes of pixels. They show anyone who has a photo whether that was used, so they stay in the local folder.
+SEEN_IMAGES = "seen_images.txt"
+SEEN_OTHERS = "others"  # among those, if the list is known to be incomplete
+CHOSE_EPOCH = "chose-"  # before the hash of an image that was not trained on, but chose among checkpoints
+_SECONDS_TO_WRITE = 10
+
+Save = Callable[[Backbone, TaskCard, Path, dict[str, float]], Usage]  # writes and verifies the weights and config
 
 
-class Saved(NamedTuple):
-    model: TimmModel  # computes what the files do
-    usage: Usage
+class ModelFolder:
+    """A place for a model, which is checked now and written later. It never replaces one of `sources`."""
+
+    def __init__(self, path: str | os.PathLike[str], overwrite: bool, sources: Iterable[object] = ()) -> None:
+        inputs = [file for source in sources for file in files_of(source)]
+        self.outputs = Outputs("a model", overwrite, inputs, _is_untouched_since_format_3)
+        self.path = self.outputs.folder(path)
+
+    def write(
+        self, model: Backbone, task: TaskCard, provenance: Provenance, save: Save, rates: dict[str, float] | None = None
+    ) -> Usage:
+        """`rates` are dropout rates for whoever trains the model further; timm saves none unasked."""
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.contiguous()  # safetensors takes no other layout, such as channels last
+        with self.outputs.writing(self.path) as draft:
+            usage = save(model.cpu(), task, draft, rates or {})
+            (draft / "README.md").write_text(model_card(model, task, provenance, usage, draft.name), encoding="utf-8")
+            if provenance.seen_images:
+                (draft / SEEN_IMAGES).write_text("".join(f"{image}\n" for image in sorted(provenance.seen_images)))
+            for name, content in provenance.local_files.items():
+                (draft / name).write_bytes(content)
+        return usage
 
 
-Save = Callable[[Backbone, Path, dict[str, float]], Saved]  # writes and verifies a model's weights and config
+def local_folder(source: object) -> Path | None:
+    folder = Path(str(source).removeprefix("local-dir:")) if isinstance(source, str | os.PathLike) else None
+    return folder if folder and folder.is_dir() else None
 
 
-def check_destination(out: Path, overwrite: bool) -> None:
-    """Refuse a place where writing would destroy anything but, if asked, an earlier export."""
-    check_replaceable(out, "a model", lambda name: name in (*FILES, SEEN_IMAGES) and _names_one_of_ours(out), overwrite)
+def files_of(source: object) -> list[Path]:
+    """The config and the weights, if the source is a folder."""
+    folder = local_folder(source)
+    return [file for suffix in ("json", "safetensors", "bin") for file in folder.glob(f"*.{suffix}")] if folder else []
 
 
-def write_folder(
-    model: Backbone,
-    out: Path,
-    provenance: Provenance | Callable[[TimmModel], Provenance],
-    save: Save,
-    *,
-    rates: dict[str, float] | None = None,
-    overwrite: bool = False,
-) -> Usage:
-    """Save beside `out`, add the card, and only then move the folder into place.
-
-    A callable `provenance` is given the saved model, and may raise to reject it. `rates` are dropout rates for
-    whoever trains the model further; timm saves none unasked.
-    """
-    check_destination(out, overwrite)
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.contiguous()  # safetensors takes no other layout, such as channels last
-    with staged(out) as draft:
-        saved, usage = save(model, draft, rates or {})
-        provenance = provenance(saved) if callable(provenance) else provenance
-        (draft / "README.md").write_text(model_card(model, provenance, usage, draft.name), encoding="utf-8")
-        write_seen_images(draft, provenance.seen_images)
-        check_destination(out, overwrite)  # a long check leaves time for files to arrive
-    return usage
+def read_provenance(source: object) -> Provenance:
+    """What a model's folder keeps for itself. Any other source has nothing."""
+    if (folder := local_folder(source)) is None:
+        return Provenance("")
+    seen = (folder / SEEN_IMAGES).read_text(encoding="utf-8-sig").split() if (folder / SEEN_IMAGES).is_file() else ()
+    return Provenance("", None, frozenset(seen), {file.name: file.read_bytes() for file in folder.glob("*.npz")})
 
 
-def save_own(model: Backbone, folder: Path, rates: dict[str, float]) -> Saved:
+def save_own(model: Backbone, task: TaskCard, folder: Path, rates: dict[str, float]) -> Usage:
     copy = save_with_timm(model, folder, model_arguments(model) | rates)
     size = copy.pretrained_cfg["input_size"]
     if not torch.allclose(probe(model, size), probe(copy, size), rtol=1e-5, atol=1e-5):
         raise RuntimeError("The saved copy computes other outputs than the model, so nothing was written.")
-    return Saved(copy, plugin_usage(model, folder.name))
+    return plugin_usage(model, task, folder.name)
+
+
+def open_session(file: Path) -> Any:
+    with explained_imports():
+        import onnxruntime
+
+    try:
+        return onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's errors have no base class of their own
+        raise ValueError(f"onnxruntime cannot load {file} ({error}). Export the model again.") from error
 
 
 def model_arguments(model: Backbone) -> dict[str, Any]:
@@ -102,6 +124,15 @@ def probe(model: Callable[[Tensor], Tensor | list[Tensor]], input_size: tuple[in
     if not outputs.isfinite().all():
         raise ValueError("The model's outputs are not finite, so nothing was written. Did training diverge?")
     return outputs
+
+
+def _is_untouched_since_format_3(file: Path) -> bool:
+    """Those releases kept no ledger, but they wrote a folder's files at once. An edit dates a file after the rest."""
+    folder, names = file.parent, (*FILES, SEEN_IMAGES)
+    if file.name not in names or (folder / LEDGER).exists() or not _names_one_of_ours(folder):
+        return False
+    others = [folder / name for name in names if name != file.name and (folder / name).is_file()]
+    return any(file.stat().st_mtime <= other.stat().st_mtime + _SECONDS_TO_WRITE for other in others)
 
 
 def _names_one_of_ours(folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """Upload a Hub folder."""
 
+import os
 from http import HTTPStatus
 from pathlib import Path
 
@@ -8,28 +9,32 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
 from ..models.timm_api import create_model
-from ..system import shell
 from ..system.staging import recover
 from .card import addressed_to
-from .folder import FILES, ONNX_FILES, probe
-from .onnx_session import open_session
+from .folder import FILES, ONNX_FILES, open_session, probe
 from .repository import Repository, explained_loading
 
 
-def push_folder(folder: Path, repo_id: str, *, public: bool = False, overwrite: bool = False) -> str:
-    """Upload the weights, config and card in one commit, and return the model's address."""
+def push(folder: str | os.PathLike[str], repo: str, *, public: bool = False, overwrite: bool = False) -> str:
+    """Upload a model's weights, config and card to the Hugging Face Hub in one commit, and return its address.
+
+    Args:
+        folder: A folder from `fit`, `export` or `convert`.
+        repo: The repository, as "USER/REPO". Log in first with `hf auth login`.
+        public: Let anyone download it.
+        overwrite: Replace a model that is already there.
+    """
+    folder, repo_id = Path(folder), repo
     validate_repo_id(repo_id)
     _check_folder(folder)
-    flags = [flag for flag, is_set in (("--public", public), ("--overwrite", overwrite)) if is_set]
-    command = ["timm-rope-vit", "push", str(folder), repo_id, *flags]
-    retry = f"The folder is intact; retry with `{shell.join(command)}`."
     if get_token() is None:
-        raise PermissionError(f"There is no Hugging Face token; run `hf auth login` or set HF_TOKEN. {retry}")
+        raise PermissionError("There is no Hugging Face token; run `hf auth login` or set HF_TOKEN.")
     api = HfApi(library_name="timm-rope-vit")
     try:
         repo_id, earlier = _claim(api, repo_id, public, overwrite)
         contents: dict[str, Path | bytes] = {name: folder / name for name in FILES if (folder / name).is_file()}
-        contents["README.md"] = addressed_to((folder / "README.md").read_bytes(), repo_id)
+        card = (folder / "README.md").read_text("utf-8", "surrogateescape")
+        contents["README.md"] = addressed_to(card, folder.resolve().name, repo_id).encode(errors="surrogateescape")
         additions = [CommitOperationAdd(*file) for file in contents.items()]
         of_another_format = [CommitOperationDelete(name) for name in earlier if name not in contents]
         api.create_commit(repo_id, [*additions, *of_another_format], commit_message="Add model")
@@ -37,9 +42,9 @@ def push_folder(folder: Path, repo_id: str, *, public: bool = False, overwrite: 
         raise
     except Exception as error:  # huggingface_hub passes on its HTTP client's errors, or wraps them
         if _status(error) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-            raise PermissionError(f"Your token may not write to {repo_id}; use one that may. {retry}") from error
+            raise PermissionError(f"Your token may not write to {repo_id}; use one that may.") from error
         reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__  # later lines hold the Hub's reasons
-        raise ConnectionError(f"The upload to {repo_id} failed ({reason}). {retry}") from error
+        raise ConnectionError(f"The upload to {repo_id} failed ({reason}).") from error
     return f"{api.endpoint}/{repo_id}"
 
 
@@ -67,12 +72,12 @@ def _claim(api: HfApi, repo_id: str, public: bool, overwrite: bool) -> tuple[str
     repo_id = api.create_repo(repo_id, private=not public, exist_ok=True).repo_id  # serves a token that cannot create
     info = api.model_info(repo_id)
     if not info.private and not public:
-        raise FileExistsError(f"{repo_id} exists and is public. Pass --public to publish there, or use a new name.")
+        raise FileExistsError(f"{repo_id} exists and is public. Pass public=True to publish there, or use a new name.")
     if info.private and public:
-        raise FileExistsError(f"{repo_id} exists and is private. Leave out --public, or change that on the Hub.")
+        raise FileExistsError(f"{repo_id} exists and is private. Leave out `public`, or change that on the Hub.")
     earlier = [file.rfilename for file in info.siblings or () if file.rfilename in FILES]
     if earlier and not overwrite:
-        raise FileExistsError(f"{repo_id} already holds a model or a card. Pass --overwrite, or use a new name.")
+        raise FileExistsError(f"{repo_id} already holds a model or a card. Pass overwrite=True, or use a new name.")
     return repo_id, earlier
 
 

@@ -14,9 +14,7 @@ from ..formats.changed_encodings import is_exact_change, with_encoding, with_mlp
 from ..formats.format import Args, State
 from ..formats.loading import check_keys
 from ..formats.tensors import STEM
-from ..hub.naflex import max_seq_len_of
-from ..hub.training import trained_grid
-from ..hub.usage import input_shape
+from ..hub.inputs import input_shape, max_seq_len_of, trained_grid
 from ..layers.checks import as_size
 from ..layers.saved_sizes import saved_size
 from ..models.arguments import COORD_AUGMENTATIONS, VitArguments, WindowSize

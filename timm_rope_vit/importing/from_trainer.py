@@ -6,7 +6,7 @@ from torch import nn
 
 from ..formats.notes import without_head, write_note
 from ..formats.wrappers import shallow_copy, unwrapped
-from ..hub.tasks import record_problem_type
+from ..hub.outputs import record_problem_type
 from .from_transformers import origin_of
 
 

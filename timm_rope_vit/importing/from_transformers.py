@@ -17,8 +17,8 @@ from ..formats.loading import models_in, summarise
 from ..formats.notes import write_note
 from ..formats.tensors import divides
 from ..formats.transformers.preprocessing import read_preprocessing
+from ..hub.outputs import record_problem_type
 from ..hub.repository import Repository
-from ..hub.tasks import record_problem_type
 from ..layers.checks import as_size
 from ..models.limits import check_ranges
 from .description import Description

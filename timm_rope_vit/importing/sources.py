@@ -9,8 +9,8 @@ from torch import nn
 
 from ..formats.format import Config
 from ..formats.notes import Cfg, record_base_model
+from ..hub.outputs import record_problem_type
 from ..hub.repository import Repository, explained_loading
-from ..hub.tasks import record_problem_type
 from ..models.timm_api import TimmModel, create_model
 from .description import Description
 from .from_torchvision import VIDEO_SWINS, load_video_swin

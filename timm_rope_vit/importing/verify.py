@@ -5,9 +5,9 @@ from timm.layers import get_device_dtype
 from torch import Tensor, nn
 
 from ..formats.notes import Cfg
-from ..hub.usage import input_shape
+from ..hub.inputs import input_shape
 from ..models.backbone import Backbone
-from ..models.evaluating import evaluating
+from ..models.timm_api import evaluating
 from .channels import as_source_input
 from .from_transformers import is_transformers_model, outputs_to_compare
 

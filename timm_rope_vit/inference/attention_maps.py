@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..layers.attention import Attention
 from ..layout.layout import Gather, Layout
 from ..models.backbone import Backbone, BlockInfo
-from ..models.evaluating import evaluating
+from ..models.timm_api import evaluating
 
 Query = Literal["mean", "class", "all"] | tuple[int, int]
 

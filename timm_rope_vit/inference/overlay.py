@@ -8,14 +8,21 @@ from PIL import Image
 
 from ..models.features import backbone_of
 from ..models.timm_api import TimmModel
+from ..system.extras import explained_imports
 from .attention_maps import Query, attention_maps
-from .figures import new_figure
-from .running import eval_transform, input_size
+from .transforms import eval_transform, input_size
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PANELS_PER_ROW = 4
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    with explained_imports():
+        from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), layout="constrained")
 
 
 def draw_attention(
@@ -35,7 +42,7 @@ def draw_attention(
     if pixel is not None:
         if not (0 <= pixel[0] < image.height and 0 <= pixel[1] < image.width):
             raise ValueError(
-                f"--pixel Y X must lie in the picture, which is {image.height} high and {image.width} wide."
+                f"`pixel`, as Y X, must lie in the picture, which is {image.height} high and {image.width} wide."
             )
         query = (pixel[0] * size[0] // image.height, pixel[1] * size[1] // image.width)
     batch = eval_transform(model, size, crop_pct=1.0, crop_mode="squash")(image)[None]

@@ -1,188 +1,148 @@
-"""From an image file to outputs, with a model's own preprocessing. Every command takes this path."""
+"""From images to outputs, on the user's device and in its precision. Every command takes this path."""
 
-import math
+import copy
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, cast
 
 import torch
 from PIL import Image
-from timm.data import create_transform, resolve_input_data_config
-from torch import Tensor
-from tqdm import tqdm
+from torch import Tensor, nn
 
-from ..data.images import MAX_PIXELS, ImageFile, UnreadableImageError, read_image
-from ..data.labelled import Sample
-from ..hub.naflex import max_seq_len_of
-from ..hub.pixels import recorded_white_level
+from ..data.errors import RefusedImageError, UnreadableImageError
+from ..data.images import ImageSource, as_shown, levels_among, opened
+from ..data.levels import Levels
+from ..data.rows import Row
+from ..hub.inputs import levels_of
 from ..importing.sources import load_model
 from ..models.backbone import Backbone
-from ..models.features import Features, backbone_of
+from ..models.features import Features
 from ..models.timm_api import TimmModel
+from ..system.devices import Device, usable_device, uses_bf16
 from ..system.staging import recover
+from ..system.threads import in_threads
+from ..system.wording import counted
+from .transforms import Transform, input_size
 
-MAX_NATIVE_PIXELS = 2048 * 2048  # a ViT's time grows with the square of this
 MAX_BATCH_PIXELS = 4096 * 4096
-_NEAR = (2 / 3, 2)  # within these multiples of the trained side, real classifiers keep most of their accuracy
+_READ_AHEAD = 8  # images, while the model runs
 
-Target = TypeVar("Target")
-Transform = Callable[[Image.Image], Tensor]
+ModelSource = str | os.PathLike[str] | nn.Module
+Head = Callable[[Tensor, Sequence[int]], list[Tensor]]  # a batch's features and its images' sides -> its outputs
+Outputs = list[Tensor] | UnreadableImageError  # of one image
 
 
-def open_model(source: str, **model_args: Any) -> TimmModel:
-    """A model that takes images, after restoring its folder if a command was killed while replacing it."""
-    if not Path(source).exists():
-        recover(Path(source))
-    model = load_model(source, **model_args)
+def open_model(source: ModelSource, **model_args: Any) -> TimmModel:
+    """A model of our own to work with. Its folder is restored first, if a command was killed while replacing it."""
+    if isinstance(source, nn.Module):
+        model = cast(TimmModel, copy.deepcopy(source).float().eval())
+    else:
+        if not Path(source).exists():
+            recover(Path(source))
+        model = load_model(os.fspath(source), **model_args)
     if isinstance(model, Features):
-        raise ValueError(f"{source} gives feature maps for a decoder. Load it with timm.create_model.")
+        raise ValueError("This model gives feature maps for a decoder. Load it with timm.create_model.")
     if isinstance(model, Backbone) and model.patch_embed.num_axes == 3:
         raise ValueError(
-            f"{source} takes clips or volumes, but this command reads images. Load it with timm.create_model, "
+            "This model takes clips or volumes, but this command reads images. Load it with timm.create_model, "
             "and call it on a tensor of (batch, channels, depth, height, width)."
         )
     return model
 
 
-def input_size(model: TimmModel) -> tuple[int, int, int]:
-    """(channels, height, width) that the model was trained at."""
-    channels, height, width = resolve_input_data_config(model)["input_size"]
-    return channels, height, width
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    is_bf16: bool
+    batch_size: int
+
+    @classmethod
+    def of(cls, device: Device = None, precision: str = "auto", batch_size: int = 32) -> "Hardware":
+        if batch_size < 1:
+            raise ValueError(f"`batch_size` must be positive, not {batch_size}.")
+        device = usable_device(device)
+        return cls(device, uses_bf16(device, precision), batch_size)
+
+    def autocast(self) -> torch.autocast:
+        """For a backbone. Heads stay in float32."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.is_bf16)
 
 
-def eval_transform(model: TimmModel, size: tuple[int, int] | None = None, **overrides: Any) -> Transform:
-    """The model's validation preprocessing, at its trained size unless `size` is given.
+class Runner:
+    """A model on its hardware. If it records no levels, it takes those of `files`, which then keep their contrast."""
 
-    Under NaFlex an image keeps its shape, and gets at most as many patches as `size` has. A `crop_mode` ends that.
-    """
-    config = resolve_input_data_config(model) | overrides
-    if (max_seq_len := max_seq_len_of(model)) and "crop_mode" not in overrides:
-        stem = backbone_of(model).patch_embed
-        patches = max_seq_len if size is None else max(1, math.prod(stem.dynamic_feat_size(size)))
-        tall, wide = stem.patch_size
-        return create_transform(**config, naflex=True, patch_size=(tall, wide), max_seq_len=patches)
-    if size is not None:
-        config["input_size"] = (config["input_size"][0], *size)
-    transform: Transform = create_transform(**config)
-    _, height, width = config["input_size"]
+    def __init__(self, model: TimmModel, hardware: Hardware, files: Iterable[ImageSource] = ()) -> None:
+        self.model, self.hardware = model.to(hardware.device), hardware
+        self.levels: Levels | None = levels_of(model) or levels_among(files)
 
-    def bounded(image: Image.Image) -> Tensor:
-        # A centre crop first enlarges the whole image until it covers the size.
-        zoom = max(height / image.height, width / image.width) / config["crop_pct"]
-        if config["crop_mode"] == "center" and zoom**2 * image.height * image.width > MAX_PIXELS:
-            raise ValueError(f"too long and thin to enlarge to {height} x {width}. Crop it first.")
-        return transform(image)
+    def read(self, image: ImageSource) -> Image.Image:
+        """In the model's channels, and on its scale."""
+        with opened(image) as stored:
+            return as_shown(stored, input_size(self.model)[0], self.levels)
 
-    return bounded
+    def run(
+        self, images: Iterable[ImageSource], transform: Transform, head: Head, title: str = "Running"
+    ) -> Iterator[tuple[ImageSource, Outputs]]:
+        """Each image in order, with its outputs in float32 on the CPU, or with the reason for none."""
 
+        def preprocess(image: ImageSource) -> Tensor | UnreadableImageError:
+            try:
+                return transform(self.read(image))
+            except ValueError as error:
+                return error if isinstance(error, UnreadableImageError) else UnreadableImageError(image, str(error))
 
-def native_transform(model: TimmModel) -> Transform:
-    """Only normalise an image. It warns of the first that is far from the trained size."""
-    _, height, width = input_size(model)
-    has_warned = False
+        waiting, inputs, pixels = [], [], 0
+        for image, job in in_threads(preprocess, images, title, _READ_AHEAD):
+            waiting.append(image)
+            inputs.append(own := job.result())
+            size = own[0].numel() if isinstance(own, Tensor) else 0
+            pixels += size
+            if len(waiting) >= self.hardware.batch_size or pixels + size > MAX_BATCH_PIXELS:
+                yield from zip(waiting, self._outputs(inputs, head), strict=True)
+                waiting, inputs, pixels = [], [], 0
+        yield from zip(waiting, self._outputs(inputs, head), strict=True)
 
-    def transform(image: Image.Image) -> Tensor:
-        nonlocal has_warned
-        pixels = image.width * image.height
-        if pixels > MAX_NATIVE_PIXELS:
-            raise ValueError(f"--native takes at most {MAX_NATIVE_PIXELS:,} pixels. Scale it down, or leave that out.")
-        if not has_warned and not _NEAR[0] <= math.sqrt(pixels / (height * width)) <= _NEAR[1]:
-            has_warned = True
-            warnings.warn(
-                f"An image is {image.height} x {image.width}, but the model was trained at {height} x {width}, and "
-                "may do much worse that far from it. Leave out --native, or measure the loss with `sweep`.",
-                stacklevel=2,
-            )
-        return normalising(model, image)
+    def run_rows(
+        self, rows: Sequence[Row], transform: Transform, head: Head, title: str
+    ) -> Iterator[tuple[Row, list[Tensor]]]:
+        """The same for the rows that can be read. One warning counts the others."""
+        failures = []
+        results = self.run([row.file for row in rows], transform, head, title)
+        for row, (_, outputs) in zip(rows, results, strict=True):
+            if isinstance(outputs, RefusedImageError):
+                raise outputs
+            if isinstance(outputs, UnreadableImageError):
+                failures.append(f"{row.name}: {outputs.reason}")
+            else:
+                yield row, outputs
+        if failures:
+            warnings.warn(f"Left out {counted(len(failures), 'image')}. The first: {failures[0]}", stacklevel=2)
 
-    return transform
+    @torch.no_grad()
+    def _outputs(self, inputs: Sequence[Tensor | UnreadableImageError], head: Head) -> list[Outputs]:
+        """Images of one shape run together, so none needs padding."""
+        by_shape: defaultdict[torch.Size, dict[int, Tensor]] = defaultdict(dict)
+        for index, image in enumerate(inputs):
+            if isinstance(image, Tensor):
+                by_shape[image.shape][index] = image
+        with self.hardware.autocast():  # around all shapes, so that the weights are cast once
+            features = [self._features(torch.stack(list(images.values()))) for images in by_shape.values()]
+        outputs: list[Any] = list(inputs)
+        for (shape, images), own in zip(by_shape.items(), features, strict=True):
+            parts = [part.cpu() for part in head(own.float(), shape[1:])]
+            for place, index in enumerate(images):
+                outputs[index] = [part[place].clone() for part in parts]  # a view would keep its whole batch
+        return outputs
 
-
-def normalising(model: TimmModel, image: Image.Image) -> Tensor:
-    return eval_transform(model, (image.height, image.width), crop_pct=1.0, crop_mode="squash")(image)
-
-
-def read_for(model: TimmModel, file: ImageFile) -> Image.Image:
-    """The image in the model's channels, and on its scale."""
-    return read_image(file, input_size(model)[0], recorded_white_level(model.pretrained_cfg))
-
-
-def preprocess(model: TimmModel, file: ImageFile, transform: Transform) -> Tensor:
-    image = read_for(model, file)
-    try:
-        return transform(image)
-    except ValueError as error:
-        raise UnreadableImageError(file, str(error)) from error
-
-
-def run_on_files(
-    model: TimmModel,
-    samples: Iterable[tuple[ImageFile, Target]],
-    transform: Transform,
-    batch_size: int = 32,
-    forward: Callable[[Tensor], Tensor] | None = None,
-) -> Iterator[tuple[Tensor | UnreadableImageError, Target]]:
-    """For each sample in order, the outputs in float32 on the CPU or the reason for none, and its target."""
-    waiting: list[tuple[Tensor | UnreadableImageError, Target]] = []
-    pixels = 0
-    for file, target in samples:
+    def _features(self, batch: Tensor) -> Tensor:
         try:
-            image = preprocess(model, file, transform)
-        except UnreadableImageError as error:
-            waiting.append((error, target))
-            continue
-        waiting.append((image, target))
-        pixels += image[0].numel()
-        if len(waiting) >= batch_size or pixels + image[0].numel() > MAX_BATCH_PIXELS:
-            yield from _run(model, forward or model, waiting)
-            waiting, pixels = [], 0
-    yield from _run(model, forward or model, waiting)
-
-
-def readable(results: Iterable[tuple[Tensor | UnreadableImageError, Target]]) -> Iterator[tuple[Tensor, Target]]:
-    """The results for the images that could be read. One warning counts the others."""
-    failures = []
-    for outputs, target in results:
-        if isinstance(outputs, Tensor):
-            yield outputs, target
-        else:
-            failures.append(str(outputs) if isinstance(outputs.file, str | Path) else outputs.reason)
-    if failures:
-        warnings.warn(f"Left out {len(failures)} of the images. The first: {failures[0]}", stacklevel=2)
-
-
-def outputs_of_samples(
-    model: TimmModel,
-    samples: Sequence[Sample],
-    title: str,
-    batch_size: int = 32,
-    forward: Callable[[Tensor], Tensor] | None = None,
-    transform: Transform | None = None,
-) -> Iterator[tuple[Tensor, Sample]]:
-    """The outputs for the samples that can be read, as `predict` would give them, under a progress bar."""
-    files = ((sample.file, sample) for sample in tqdm(samples, title, unit="image", disable=None))
-    return readable(run_on_files(model, files, transform or eval_transform(model), batch_size, forward))
-
-
-@torch.inference_mode()
-def _run(
-    model: TimmModel, forward: Callable[[Tensor], Tensor], samples: list[tuple[Tensor | UnreadableImageError, Target]]
-) -> list[tuple[Tensor | UnreadableImageError, Target]]:
-    """Replace each image by its outputs. Images of one shape run together, so none needs padding."""
-    by_shape: defaultdict[torch.Size, dict[int, Tensor]] = defaultdict(dict)
-    for index, (image, _) in enumerate(samples):
-        if isinstance(image, Tensor):
-            by_shape[image.shape][index] = image
-    outputs: dict[int, Tensor] = {}
-    for shape, images in by_shape.items():
-        batch = torch.stack(list(images.values())).to(next(model.parameters()).device)
-        try:
-            outputs.update(zip(images, forward(batch).float().cpu(), strict=True))
+            return self.model.forward_features(batch.to(self.hardware.device))
         except AssertionError as error:  # how timm's own ViTs and Swins refuse a size
             raise ValueError(
-                f"This model cannot run at {shape[1]} x {shape[2]} ({str(error).rstrip('.')}). "
+                f"This model cannot run at {batch.shape[2]} x {batch.shape[3]} ({str(error).rstrip('.')}). "
                 "`timm-rope-vit convert` makes a copy that takes any size."
             ) from error
-    return [(outputs.get(index, failure), target) for index, (failure, target) in enumerate(samples)]

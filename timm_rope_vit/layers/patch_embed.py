@@ -42,12 +42,8 @@ class PatchEmbed(nn.Module):
         self.set_input_size(img_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.proj(self.whole_patches(x))
+        x = self.proj(_whole_patches(x, self.channels(), list(self.patch_size), self.pad))
         return self.norm(x.permute([0, 2, 3, 1] if self.num_axes == 2 else [0, 2, 3, 4, 1]))
-
-    def whole_patches(self, x: Tensor) -> Tensor:
-        """The pixels of exactly the patches that `x` gives."""
-        return _whole_patches(x, self.channels(), list(self.patch_size), self.pad)
 
     def channels(self) -> int:
         """A user may replace `proj` by one for other channels, or wrap it in an adapter that does not show them."""

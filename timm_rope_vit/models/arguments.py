@@ -13,6 +13,7 @@ from .limits import check_ranges
 
 WindowSize = Size | Sequence[Size]
 COORD_AUGMENTATIONS = ("rope_shift_coords", "rope_jitter_coords", "rope_rescale_coords")
+PIXEL_HEAD_SCALES = (0.03125, 0.0625, 0.125, 0.25, 0.5, 1, 2, 4)
 
 
 @dataclass(kw_only=True)
@@ -89,12 +90,14 @@ class VitArguments(Arguments):
     pre_norm: bool = False
     fc_norm: bool | None = None
     pool_include_prefix: bool = False
+    lse_scale: float = 1.0  # multiplies the logits of global_pool="lse", which calibrates them
     dynamic_img_pad: bool = True  # complete the last patches with zeros; false drops them
     window_size: Size | None = None  # in patches; None or 0 is global attention
     window_mode: str = "overlapping"  # or "padded", which is SAM's
     global_attn_indexes: Sequence[int] = ()  # the blocks that have no windows
     neck_chans: int = 0  # end with SAM's two convolutions, and a map of this many channels
     pixel_head_chans: int = 0  # make a segmenter, whose classifier reads this many channels at each pixel
+    pixel_head_scales: Sequence[float] = ()  # its backbone sees the image at these scales, and its head is a U-Net
     pos_drop_rate: float = 0.0
     patch_drop_rate: float = 0.0
 
@@ -102,6 +105,12 @@ class VitArguments(Arguments):
         super().__post_init__()
         if self.pixel_head_chans:  # it labels every pixel; `global_pool` waits until the head is taken off
             self.fc_norm, self.dynamic_img_pad = False, True
+        if not all(scale in PIXEL_HEAD_SCALES for scale in self.pixel_head_scales):
+            raise ValueError(f"pixel_head_scales must be among {PIXEL_HEAD_SCALES}, not {self.pixel_head_scales}.")
+
+    @property
+    def norms_after_pool(self) -> bool:
+        return self.global_pool in ("avg", "avgmax", "max") if self.fc_norm is None else self.fc_norm
 
     def windowed_blocks(self) -> list[bool]:
         """For each block, whether it attends in windows."""

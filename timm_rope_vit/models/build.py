@@ -26,6 +26,7 @@ from .features import STRIDES, Features, Pyramid
 from .limits import check_ranges
 from .own_weights import update_file
 from .published import tag_arguments
+from .segmenter import Segmenter
 from .swin import SwinTransformer
 from .text_values import read_text_values
 
@@ -62,7 +63,7 @@ def build(
     axes = 3 if axes_of(arguments.get("patch_size")) == 3 else 2
     # timm reads an img_size as two sides, so one of three goes around it.
     unseen = {"img_size": arguments.pop("img_size")} if axes == 3 and "img_size" in arguments else {}
-    constructor: Any = partial(backbone, **unseen)
+    constructor: Any = partial(Segmenter if arguments.get("pixel_head_chans") else backbone, **unseen)
     with torch.serialization.safe_globals([_SETTINGS_AS_MAPPING]), explained_downloads(cfg.hf_hub_id):
         model: Any = build_model_with_cfg(
             constructor,

@@ -1,4 +1,4 @@
-"""Keep a batch's padding out of the pooling."""
+"""Pooling that keeps a batch's padding out."""
 
 import torch
 from torch import Tensor
@@ -18,6 +18,14 @@ def fill_with_mean(x: Tensor, patch_valid: Tensor | None, num_prefix: int, pools
     total = torch.where(valid, tokens, 0)[:, first:].sum(dim=1, keepdim=True, dtype=wide)
     mean = total / valid[:, first:].sum(dim=1, keepdim=True).clamp(min=1)
     return torch.where(valid, tokens, mean.to(x.dtype)).reshape(x.shape)
+
+
+@leaf
+def log_mean_exp(scores: Tensor, patch_valid: Tensor | None) -> Tensor:
+    """(batch, patches, classes) -> (batch, classes): a soft maximum, which does not grow with the number of patches."""
+    valid = torch.ones_like(scores[:, :, 0]) > 0 if patch_valid is None else valid_tokens(scores, patch_valid, 0)
+    total = scores.masked_fill(~valid[:, :, None], float("-inf")).logsumexp(dim=1)
+    return total - valid.sum(dim=1, keepdim=True).to(total.dtype).log()
 
 
 @leaf

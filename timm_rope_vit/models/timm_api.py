@@ -1,6 +1,7 @@
 """The type of a model that timm built. timm declares only `nn.Module`, whose attributes are all tensors or modules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
 import timm
@@ -27,3 +28,15 @@ else:
 
 def create_model(name: str, **arguments: Any) -> TimmModel:
     return cast(TimmModel, timm.create_model(name, **arguments))
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Switch to eval mode, and afterwards give each module its own mode back, as `model.train()` would not."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

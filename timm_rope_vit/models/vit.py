@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from timm.layers import AttentionPoolLatent, LayerNorm2d, calculate_drop_path_rates, get_act_layer, get_device_dtype
 from timm.layers.patch_dropout import PatchDropoutWithIndices, patch_dropout_forward
 from timm.models.vision_transformer import global_pool_nlc
@@ -23,8 +22,7 @@ from ..system.timm_private import checkpoint, feature_take_indices, update_model
 from .arguments import Size, VitArguments
 from .backbone import Backbone, BlockInfo, WindowMode, blocks_in, build_block, norm_layer
 from .naflex import read_naflex
-from .pixel_head import PixelHead
-from .pooling import fill_with_mean, pooling_mask
+from .pooling import fill_with_mean, log_mean_exp, pooling_mask
 
 _drop_patches = leaf(patch_dropout_forward)
 
@@ -39,8 +37,7 @@ class PatchDropout(PatchDropoutWithIndices):
 class VisionTransformer(Backbone, arguments=VitArguments):
     """ViT with RoPE, a relative bias and an absolute embedding, in any combination.
 
-    Its input is a batch of images, or a dict from timm's NaFlex loader. With `pixel_head_chans` it is a segmenter,
-    whose logits are (batch, classes, height, width).
+    Its input is a batch of images, or a dict from timm's NaFlex loader.
     """
 
     family = "vit"
@@ -57,8 +54,8 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         self.num_reg_tokens = args.reg_tokens
         self.num_prefix_tokens = int(args.class_token) + args.reg_tokens
         self.pool_include_prefix = args.pool_include_prefix
+        self.lse_scale = float(args.lse_scale)
         self.grad_checkpointing = False
-        self.head_hidden_size = args.pixel_head_chans or self._pooled_width(args.global_pool)
         self.window_size = as_window(args.window_size, self.patch_embed.num_axes) if args.window_size else None
         self.pads_windows = args.window_mode == "padded"
         self.is_windowed = args.windowed_blocks()
@@ -78,14 +75,16 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         stride = self._stride()
         self.feature_info = [{"module": f"blocks.{i}", "num_chs": dim, "reduction": stride} for i in range(args.depth)]
 
-        norm_after_pool = args.global_pool in ("avg", "avgmax", "max") if args.fc_norm is None else args.fc_norm
-        self.norm = norm(dim, **dd) if args.final_norm and not norm_after_pool else nn.Identity()
+        self.norm = norm(dim, **dd) if args.final_norm and not args.norms_after_pool else nn.Identity()
         self.neck = _neck(dim, args.neck_chans, **dd) if args.neck_chans else None
-        self.pixel_head = None
-        if args.pixel_head_chans:
-            self.pixel_head = PixelHead(args.in_chans, self.num_features, args.pixel_head_chans, **dd)
+        self._build_head(args)
+        self.init_weights(needs_reset=False)
+
+    def _build_head(self, args: VitArguments) -> None:
+        norm, dd = norm_layer(args), args.dd
+        self.head_hidden_size = self._pooled_width(args.global_pool)
         self.attn_pool = None
-        if args.global_pool == "map" and not args.pixel_head_chans:
+        if args.global_pool == "map":
             act = get_act_layer(args.act_layer)
             self.attn_pool = AttentionPoolLatent(
                 self.num_features,
@@ -95,35 +94,16 @@ class VisionTransformer(Backbone, arguments=VitArguments):
                 act_layer=act,
                 **dd,
             )
-        self.fc_norm = norm(self.head_hidden_size, **dd) if args.final_norm and norm_after_pool else nn.Identity()
+        self.fc_norm = norm(self.head_hidden_size, **dd) if args.final_norm and args.norms_after_pool else nn.Identity()
         self.head_drop = nn.Dropout(args.drop_rate)
         self.head = nn.Linear(self.head_hidden_size, args.num_classes, **dd) if args.num_classes > 0 else nn.Identity()
-        self.init_weights(needs_reset=False)
 
     def forward(self, x: Tensor, attn_mask: Tensor | None = None, image_sizes: Tensor | None = None) -> Tensor:
-        if self.pixel_head is not None:
-            return self._segment(_plain_images(x, image_sizes), attn_mask)
         if image_sizes is None and isinstance(x, Tensor):
             return self.forward_head(self.forward_features(x, attn_mask=attn_mask))
         x, layout, _ = self._encode(x, image_sizes, attn_mask)
         patch_valid = layout.valid_patches() if self.neck is None else _valid_places(layout)
         return self.forward_head(self._finish(x, layout), patch_valid=patch_valid)
-
-    def _segment(self, images: Tensor, attn_mask: Tensor | None) -> Tensor:
-        pixels = self.patch_embed.whole_patches(images)
-        x, layout, _ = self._encode(pixels, None, attn_mask, may_drop=False)
-        x = self._finish(x, layout)
-        patches = _as_map(x[:, self.num_prefix_tokens :], layout) if self.neck is None else x
-        return self.forward_pixels(patches, pixels).narrow(2, 0, images.shape[2]).narrow(3, 0, images.shape[3])
-
-    def forward_pixels(self, patches: Tensor, pixels: Tensor) -> Tensor:
-        """A segmenter's logits, from features of (batch, channels, rows, columns) and the pixels of those patches."""
-        if self.pixel_head is None:
-            raise ValueError("This model is no segmenter. Create it with pixel_head_chans.")
-        else:
-            x = self.pixel_head(patches, pixels).permute(0, 2, 3, 1)
-            logits = self.head(self.head_drop(x)).permute(0, 3, 1, 2)
-            return F.interpolate(logits, [pixels.shape[2], pixels.shape[3]], mode="bilinear")
 
     def forward_features(
         self,
@@ -223,7 +203,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
     def _finish(self, x: Tensor, layout: Layout) -> Tensor:
         if self.neck is None:
             return layout.zero_padding(self.norm(x))
-        x = _as_map(self.norm(x), layout)
+        x = as_map(self.norm(x), layout)
         if layout.grid_sizes is None:
             return self.neck(x)
         for layer in self.neck:  # a convolution must find zeros around each image
@@ -232,10 +212,11 @@ class VisionTransformer(Backbone, arguments=VitArguments):
 
     def forward_head(self, x: Tensor, pre_logits: bool = False, patch_valid: Tensor | None = None) -> Tensor:
         """`patch_valid`, (batch, patches), is false on the padding, which is then not pooled."""
-        if self.pixel_head is not None:
-            raise ValueError("A segmenter pools nothing. Call it on the images, or create it with pixel_head_chans=0.")
         if self.neck is not None:
             x = x.flatten(2).transpose(1, 2)
+        if self.global_pool == "lse" and self.num_classes > 0 and not pre_logits:
+            scores = self.head(self.head_drop(self.fc_norm(x[:, self.num_prefix_tokens :])))
+            return self.lse_scale * log_mean_exp(scores, patch_valid)
         if patch_valid is not None and self.global_pool not in ("token", ""):
             x = fill_with_mean(x, patch_valid, self.num_prefix_tokens, self.pool_include_prefix)
         if self.attn_pool is not None:
@@ -245,7 +226,8 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         elif self.global_pool == "token_avg":  # as DINOv2's classifiers pool
             x = torch.cat((x[:, 0], global_pool_nlc(x, "avg", self.num_prefix_tokens, self.pool_include_prefix)), dim=1)
         else:
-            x = global_pool_nlc(x, self.global_pool, self.num_prefix_tokens, self.pool_include_prefix)
+            pool = "avg" if self.global_pool == "lse" else self.global_pool
+            x = global_pool_nlc(x, pool, self.num_prefix_tokens, self.pool_include_prefix)
         x = self.head_drop(self.fc_norm(x))
         return x if pre_logits else self.head(x)
 
@@ -273,7 +255,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
 
         features = [y[:, self.num_prefix_tokens :] for y in taken]
         if output_fmt == "NCHW":
-            features = [_as_map(y, layout).contiguous() for y in features]
+            features = [as_map(y, layout).contiguous() for y in features]
         if return_prefix_tokens and self.num_prefix_tokens > 0:
             features = _paired(features, [y[:, : self.num_prefix_tokens] for y in taken])
         if intermediates_only:
@@ -314,9 +296,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         return self.head
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        if global_pool and self.pixel_head is not None:
-            raise ValueError("A segmenter pools nothing. Leave out global_pool, or create it with pixel_head_chans=0.")
-        if global_pool is not None and self.pixel_head is None:
+        if global_pool is not None:
             width = self._pooled_width(global_pool)
             if width != self.head_hidden_size and not isinstance(self.fc_norm, nn.Identity):
                 raise ValueError(f"fc_norm has another width; create the model with global_pool={global_pool!r}.")
@@ -342,9 +322,6 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         if prune_head and self.neck is not None:
             self.neck, self.num_features = None, self.embed_dim
             update_model_args(self, neck_chans=0)
-        if prune_head and self.pixel_head is not None:
-            self.pixel_head = None
-            update_model_args(self, pixel_head_chans=0)
         if prune_head:
             self.fc_norm = nn.Identity().train(self.training)
             self.reset_classifier(0, "")
@@ -377,7 +354,7 @@ class VisionTransformer(Backbone, arguments=VitArguments):
         return self.window_size if is_padded and self.window_size else self.patch_embed.grid_size
 
     def _pooled_width(self, global_pool: str) -> int:
-        check_choice("global_pool", global_pool, ("token", "token_avg", "avg", "avgmax", "max", "map", ""))
+        check_choice("global_pool", global_pool, ("token", "token_avg", "avg", "avgmax", "max", "map", "lse", ""))
         if global_pool.startswith("token") and not self.has_class_token:
             raise ValueError(f'global_pool={global_pool!r} needs class_token=True; without one, use "avg".')
         return self.num_features * (2 if global_pool == "token_avg" else 1)
@@ -400,15 +377,8 @@ def _paired(features: list[Tensor], prefixes: list[Tensor]) -> list[Tensor]:
 
 
 @leaf
-def _as_map(patches: Tensor, layout: Layout) -> Tensor:
+def as_map(patches: Tensor, layout: Layout) -> Tensor:
     return layout.onto_grid(patches).transpose(1, 2).unflatten(2, layout.grid)
-
-
-@leaf
-def _plain_images(x: Tensor, image_sizes: Tensor | None) -> Tensor:
-    if image_sizes is not None or not isinstance(x, Tensor):
-        raise ValueError("A segmenter takes one tensor of images, and no image_sizes. Give it crops of one size.")
-    return x
 
 
 @leaf

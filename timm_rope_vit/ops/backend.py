@@ -51,13 +51,6 @@ def takes_fast_paths(inputs: list[Tensor | None]) -> bool:
     return current_mode(inputs) in ["eager", "compile"] and not is_math_selected()
 
 
-@torch.compiler.assume_constant_result
-def cpu_has_bf16() -> bool:
-    """Whether the CPU has instructions for bf16 products. Older releases of torch do not say, which counts as no."""
-    capabilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
-    return capabilities.get("avx512_bf16", False)  # every CPU with AMX has this too
-
-
 def _require(module: str, name: str, remedy: str) -> None:
     try:
         getattr(importlib.import_module(module), name)

@@ -34,6 +34,11 @@ class Checkpoint:
         return self.file.name != _LAST
 
     @property
+    def saw_whole_images(self) -> bool:
+        """Whether it trained on them, though train.py always validates on a crop."""
+        return min(getattr(self.args, "scale", None) or [0]) >= 1
+
+    @property
     def metric(self) -> str:
         if not self.args.val_split:
             return "training loss"

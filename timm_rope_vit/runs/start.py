@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..data.prepare import Prepared
+from ..data.dataset import Dataset
 from ..data.prepared import CLASS_MAP
 from ..importing.describe import describe
 from ..importing.from_transformers import family_of
@@ -16,6 +16,7 @@ from ..models.backbone import Backbone
 from ..models.timm_api import create_model
 from ..system import shell
 from ..system.downloads import explained_downloads
+from ..tasks import task_named
 
 _BATCH_SIZE, _MAX_BATCH_SIZE = 8, 64  # the first is the config's
 _STEPS_PER_EPOCH = 128  # beyond this many, a larger batch keeps a GPU busy
@@ -43,40 +44,28 @@ def check_start(source: str) -> None:
         raise ValueError(f"{source} takes clips or volumes, but train.py reads images. Choose an image model.")
 
 
-def next_steps(source: str | None, data: Prepared, folder: Path) -> list[Step]:
+def next_steps(source: str | None, data: Dataset, folder: Path) -> list[Step]:
     """The route from `folder` on. Its commands write nothing that exists."""
     folder = folder.absolute() if str(folder).startswith("-") else folder
     name = folder.resolve().name.lstrip("-") or "data"
     names = itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
-    name = next(filter(_is_unused, names))
-    if data.painting:
-        return _segmenter_steps(source, data, folder, name)
-    fitted, tuned = f"{name}-fit", f"{name}-model"
-
-    flags: list[object] = ["-c", files("timm_rope_vit.configs") / "finetune_fitted.yaml"]
-    flags += ["--model", f"local-dir:{fitted}", *_data_flags(data, folder), "--experiment", name]
-    fit = _command("fit", folder, fitted, *(["--model", source] if source else []))
-    train = f"timm-rope-vit run {shell.path_under('TIMM', 'train.py')} {shell.join(flags)}"
-    export = _command("export", _RUNS / name, tuned)
-    evaluate = _command("evaluate", tuned, folder, "--html", f"{name}-report.html")
-    push = _command("push", tuned, "USER/REPO")
-    for_timm = _command("convert", tuned, f"{name}-timm", "--format", "timm")
-    return [
-        Step(f"Make a classifier. You may stop after this, and use {fitted} in place of {tuned} below:", [fit]),
-        Step(f"To fine-tune it, with TIMM set to a clone of {_CLONE}:", [train, export]),
-        Step("See its score and its mistakes:", [evaluate]),
-        Step(f"Share it with `{push}`, or for those who have only timm, with `{for_timm}`.", []),
-    ]
-
-
-def _segmenter_steps(source: str | None, data: Prepared, folder: Path, name: str) -> list[Step]:
+    name, task = next(filter(_is_unused, names)), task_named(data.task)
     model = f"{name}-model"
-    steps = [Step("Make a segmenter:", [_command("fit", folder, model, *(["--model", source] if source else []))])]
-    if data.images.keys() != {"train"}:
-        evaluate = _command("evaluate", model, folder, "--html", f"{name}-report.html")
-        steps.append(Step("See its score and its worst images:", [evaluate]))
+    fitted = f"{name}-fit" if task.can_fine_tune else model
+    fit = _command("fit", folder, fitted, *(["--model", source] if source else []))
+    steps = [Step(f"Make {task.model}:", [fit])]
+    if task.can_fine_tune:
+        flags: list[object] = ["-c", files("timm_rope_vit.configs") / "finetune_fitted.yaml"]
+        flags += ["--model", f"local-dir:{fitted}", *_data_flags(data, folder), "--experiment", name]
+        train = f"timm-rope-vit run {shell.path_under('TIMM', 'train.py')} {shell.join(flags)}"
+        purpose = (
+            f"You may use {fitted} in place of {model} below. Or fine-tune it, with TIMM set to a clone of {_CLONE}:"
+        )
+        steps.append(Step(purpose, [train, _command("export", _RUNS / name, model)]))
+    evaluate = _command("evaluate", model, folder, "--html", f"{name}-report.html")
     predict, push = _command("predict", model, "PHOTOS", "--out", "predicted"), _command("push", model, "USER/REPO")
-    return [*steps, Step(f"Paint new photos with `{predict}`, and share it with `{push}`.", [])]
+    steps.append(Step("See its score and its mistakes:", [evaluate]))
+    return [*steps, Step(f"Use it on new photos with `{predict}`, and share it with `{push}`.", [])]
 
 
 def _command(*words: object) -> str:
@@ -84,16 +73,16 @@ def _command(*words: object) -> str:
 
 
 def _is_unused(name: str) -> bool:
-    results = (Path(f"{name}-{kind}") for kind in ("fit", "model", "report.html", "timm"))
+    results = (Path(f"{name}-{kind}") for kind in ("fit", "model", "report.html"))
     return not any(path.exists() for path in (_RUNS / name, *results))
 
 
-def _data_flags(data: Prepared, folder: Path) -> list[object]:
+def _data_flags(data: Dataset, folder: Path) -> list[object]:
     flags: list[object] = ["--data-dir", folder, "--class-map", folder / CLASS_MAP, "--num-classes", len(data.classes)]
     flags += ["--in-chans", data.channels]
     if data.channels == 4:  # timm would read these as grey, and its colour augmentations take only RGB
         flags += ["--input-img-mode", "RGBA", "--aa=", "--color-jitter", 0]
-    images = data.images["train"]
+    images = len(data.only("train").rows)
     batch_size = min(max(images // _STEPS_PER_EPOCH, _BATCH_SIZE), _MAX_BATCH_SIZE)
     batch_size = min(batch_size, max(images // 4, 1))  # train.py drops an incomplete batch, even the only one
     return flags if batch_size == _BATCH_SIZE else [*flags, "--batch-size", batch_size]

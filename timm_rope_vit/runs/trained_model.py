@@ -5,15 +5,16 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
+from einops import rearrange
 from torch import Tensor
 
 from ..data.labels import fit_labels
+from ..data.levels import Levels
 from ..formats.loading import check_keys
 from ..formats.notes import record_base_model, write_note
 from ..formats.older_files import misread_flags
-from ..hub.card import Provenance, as_text
-from ..hub.naflex import undo_channels_first
-from ..hub.training import record_training
+from ..hub.card import as_text
+from ..hub.inputs import record_training
 from ..layers.saved_sizes import saved_size
 from ..models.backbone import Backbone
 from ..models.features import backbone_of
@@ -28,9 +29,9 @@ def trained_model(
     names: Callable[[int], list[str]],
     task: str | None,
     license: str | None,
-    white_level: int | None,
-) -> tuple[Backbone, Provenance]:
-    """The model, with the run's preprocessing and the class names that `names` gives for its number of outputs."""
+    levels: Levels | None,
+) -> tuple[Backbone, str]:
+    """The model, with the run's preprocessing and the names that `names` gives for its outputs, and a summary."""
     args = checkpoint.args
     model = _rebuild(checkpoint)
     cfg = model.pretrained_cfg
@@ -53,12 +54,16 @@ def trained_model(
     validated_with = {
         "in_chans": model.in_chans,
         "crop_mode": getattr(args, "crop_mode", None) or "center",
-        "white_level": white_level,
+        **(levels.as_options() if levels else {"white_level": None}),
         "max_seq_len": args.naflex_max_seq_len if is_naflex else None,
     }
+    if checkpoint.saw_whole_images and not is_naflex:
+        validated_with |= {"crop_mode": "squash", "crop_pct": 1.0}
     record_training(model, task or checkpoint.task, vars(args) | validated_with)
     if is_naflex and getattr(args, "naflex_patchify_channels_first", False):
-        undo_channels_first(model)
+        # The model read each flat patch as (row, column, channel), and learned to fit that.
+        weight = model.patch_embed.proj.weight.detach()
+        weight.copy_(rearrange(weight, "dim channel row column -> dim (row column channel)").clone().view_as(weight))
         if not from_scratch and model.in_chans > 1:
             warnings.warn(
                 "Under --naflex-patchify-channels-first the base weights met each patch in the wrong order. The export "
@@ -71,7 +76,7 @@ def trained_model(
         warnings.warn(
             f"timm's config cannot record a colour space, so `predict` does not follow it. {step}", stacklevel=2
         )
-    return model, Provenance(summary)
+    return model, summary
 
 
 def _rebuild(checkpoint: Checkpoint) -> Backbone:

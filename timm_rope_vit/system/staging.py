@@ -10,68 +10,11 @@ The work happens in a scratch folder beside the result, whose fixed name lets a 
 
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-
-_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # what a file manager leaves in a folder that it shows
-
-
-def check_replaceable(folder: Path, result: str, is_own: Callable[[str], bool], overwrite: bool) -> None:
-    """Refuse a place where writing would destroy anything but, if asked, an earlier `result`.
-
-    `is_own` says of a path below the folder whether an earlier write made it.
-    """
-    if Path.cwd().resolve().is_relative_to(folder.resolve()):
-        raise FileExistsError(
-            f"{folder} is the working directory or holds it, and would be replaced. Name a new folder inside it."
-        )
-    recover(folder)
-    if folder.exists() and not folder.is_dir():
-        raise FileExistsError(f"{folder} is something other than {result}. Choose a new folder.")
-    is_empty = True
-    for path in folder.rglob("*"):
-        if (path.is_symlink() or not path.is_dir()) and path.name not in _LITTER:
-            is_empty = False
-            if not is_own(path.relative_to(folder).as_posix()):
-                raise FileExistsError(
-                    f"{folder} holds something other than {result}, such as {path}. Move it, or choose a new folder."
-                )
-    if not is_empty and not overwrite:
-        raise FileExistsError(f"{folder} already holds {result}. Choose a new folder, or pass --overwrite.")
-
-
-class Inputs:
-    """The files that a command reads, under whatever name or link."""
-
-    def __init__(self, files: Iterable[str | Path]) -> None:
-        self._identities = {self._identity(Path(file)) for file in files} - {None}
-
-    def __contains__(self, file: Path) -> bool:
-        return self._identity(file) in self._identities
-
-    @staticmethod
-    def _identity(file: Path) -> tuple[int, int] | None:
-        try:
-            status = file.stat()
-        except OSError:
-            return None
-        return status.st_dev, status.st_ino
-
-
-def new_file(file: Path, suffix: str, overwrite: bool, inputs: Inputs) -> Path:
-    """The place for a result that is one file. It gets `suffix` if it has none."""
-    file = file if file.suffix or file.exists() else file.with_suffix(suffix)
-    recover(file)
-    if file.exists() and not file.is_file():
-        raise FileExistsError(f"{file} is not a file. Give a file's name, such as result{suffix}.")
-    if file in inputs:
-        raise FileExistsError(f"{file} is an input of this command, and would be replaced. Choose another --out.")
-    if file.exists() and not overwrite:
-        raise FileExistsError(f"{file} exists. Choose another name, or pass --overwrite.")
-    return file
 
 
 @contextmanager

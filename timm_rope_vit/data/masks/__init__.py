@@ -1,1 +1,1 @@
-"""Segmentation masks: reading and writing them, and finding the photo of each."""
+"""From a user's masks and polygons to maps of classes, and back."""

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ...layout.layout import Layout
+from ...system.devices import cpu_has_bf16
 from ...system.modes import current_mode, is_subclass
-from ..backend import AttentionBackend, RotationBackend, cpu_has_bf16, selected
+from ..backend import AttentionBackend, RotationBackend, selected
 from ..bias import Position
 
 CUDA_GRID_LIMIT = 65_535  # several kernels put the batch and the heads on grid axes of this length

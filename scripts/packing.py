@@ -1,0 +1,41 @@
+"""Store a student of limited rank as one of our updates, which `timm_rope_vit/formats/updates.py` describes."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from timm_rope_vit.distillation.low_rank import key_in_update
+from timm_rope_vit.formats.format import State
+from timm_rope_vit.formats.updates import fingerprint
+from timm_rope_vit.models.backbone import Backbone
+
+_INT8_MAX = 127
+
+
+def update_of(student: Backbone, source: State) -> State:
+    """What `save_update` takes: the factors of each matrix, and the change in every other tensor."""
+    changes = {key_in_update(key): tensor - source.get(key, 0) for key, tensor in student.state_dict().items()}
+    return {key: change for key, change in changes.items() if change.any()}
+
+
+def save_update(update: State, source: State, source_name: str, file: Path) -> None:
+    """`update` has its entries in float32, less the scales."""
+    stored = {}
+    for key, tensor in update.items():
+        name, _, part = key.partition(":")
+        if part == "up":
+            stored[key], up_scale = _in_8_bits(tensor, dim=0)
+            stored[f"{name}:down"], down_scale = _in_8_bits(update[f"{name}:down"], dim=1)
+            stored[f"{name}:scale"] = up_scale * down_scale
+        elif part != "down":
+            stored[key] = tensor if ".rope." in key else tensor.half()  # a frequency's error grows with the distance
+    notes = {"source": source_name, "fingerprint": fingerprint(source)}
+    save_file({key: tensor.contiguous() for key, tensor in stored.items()}, file, notes)
+
+
+def _in_8_bits(factor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """The integers, and the scale of each of the factor's vectors along `dim`."""
+    scale = factor.abs().amax(dim).clamp(min=1e-12) / _INT8_MAX
+    return (factor / scale.unsqueeze(dim)).round().to(torch.int8), scale

@@ -1,0 +1,69 @@
+"""Top-1 over image sizes, of our weights beside their source in stock timm, with a paired bootstrap interval.
+
+PHOTOS is a clone of EliSchwartz/imagenet-sample-images. The sources have probably seen those photos, so only the
+differences mean anything. Sizes up to 224 px take every second photo, and larger ones every fifth.
+Finished sizes are kept in WORK, and not repeated.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from scipy.stats import bootstrap
+from timm.data import ImageNetInfo
+
+from timm_rope_vit import read_image
+from timm_rope_vit.cli.arguments import size
+from timm_rope_vit.inference.overlay import new_figure
+from timm_rope_vit.inference.transforms import eval_transform
+
+SIZES = [(side, side) for side in (96, 128, 160, 224, 288, 384, 512)] + [(224, 448)]
+
+
+@torch.no_grad()
+def hits_of(model: torch.nn.Module, files: list[Path], sides: tuple[int, int]) -> np.ndarray:
+    transform, synsets, guesses = eval_transform(model, sides), ImageNetInfo().label_names(), []
+    for start in range(0, len(files), 8):
+        guesses += model(torch.stack([transform(read_image(file)) for file in files[start : start + 8]])).argmax(dim=1)
+    return np.array([file.name.startswith(synsets[guess]) for file, guess in zip(files, guesses, strict=True)])
+
+
+def draw(scores: dict[tuple[int, int], np.ndarray], names: list[str], file: Path) -> None:
+    squares = [height for height, width in scores if height == width]
+    figure = new_figure(7, 3.6)
+    axes = figure.subplots()
+    for index, (name, style) in enumerate(zip(names, ("o--", "o-"), strict=True)):
+        axes.plot(squares, [scores[side, side][index] for side in squares], style, label=name)
+    axes.set(xscale="log", xlabel="Image size (px)", ylabel="Top-1 (%)")
+    axes.set_xticks(squares, squares)
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(file, dpi=100)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("photos", type=Path, metavar="PHOTOS")
+    parser.add_argument("work", type=Path, metavar="WORK")
+    parser.add_argument("--width", choices=("small", "tiny"), default="small")
+    parser.add_argument("--sizes", type=size, nargs="+", default=SIZES)
+    parser.add_argument("--plot", type=Path)
+    args = parser.parse_args()
+    names = [f"vit_{args.width}_patch16_224.augreg_in21k_ft_in1k", f"vit_rope_axial_{args.width}.anysize"]
+    models = [timm.create_model(name, pretrained=True, dynamic_img_size=True).eval() for name in names]
+    scores = {}
+    args.work.mkdir(exist_ok=True)
+    for sides in args.sizes:
+        files = sorted(args.photos.glob("*.JPEG"))[:: 2 if max(sides) <= 224 else 5]
+        kept = args.work / f"{args.width} {sides} {len(files)}.npy"
+        if not kept.exists():
+            np.save(kept, [hits_of(model, files, sides) for model in models])
+        source, ours = hits = 100.0 * np.load(kept)
+        low, high = bootstrap([ours - source], np.mean, method="percentile", rng=0).confidence_interval
+        scores[sides] = hits.mean(axis=1)
+        print(f"{sides}: {source.mean():.1f} -> {ours.mean():.1f} ({low:+.1f} to {high:+.1f})", flush=True)
+    if args.plot:
+        draw(scores, names, args.plot)

@@ -1,0 +1,1 @@
+"""What the commands do, as functions of the same names and arguments."""

@@ -1,1 +1,0 @@
-"""Fit a head on a frozen backbone, for classes or for masks."""
