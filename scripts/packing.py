@@ -6,17 +6,17 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from timm_rope_vit.distillation.low_rank import key_in_update
 from timm_rope_vit.formats.format import State
-from timm_rope_vit.formats.updates import fingerprint
+from timm_rope_vit.formats.updates import fingerprint, load_update
 from timm_rope_vit.models.backbone import Backbone
 
 _INT8_MAX = 127
+_FACTORS = ("up", "down", "basis")
 
 
 def update_of(student: Backbone, source: State) -> State:
     """What `save_update` takes: the factors of each matrix, and the change in every other tensor."""
-    changes = {key_in_update(key): tensor - source.get(key, 0) for key, tensor in student.state_dict().items()}
+    changes = {_key_in_update(key): tensor - source.get(key, 0) for key, tensor in student.state_dict().items()}
     return {key: change for key, change in changes.items() if change.any()}
 
 
@@ -33,6 +33,22 @@ def save_update(update: State, source: State, source_name: str, file: Path) -> N
             stored[key] = tensor if ".rope." in key else tensor.half()  # a frequency's error grows with the distance
     notes = {"source": source_name, "fingerprint": fingerprint(source)}
     save_file({key: tensor.contiguous() for key, tensor in stored.items()}, file, notes)
+
+
+def continue_from(file: Path, student: Backbone, teacher: Backbone) -> None:
+    """Give a student of limited rank the weights of a saved update."""
+    update, source = load_update(file), teacher.state_dict()
+    for name in [key.removesuffix(":scale") for key in update if key.endswith(":scale")]:
+        root = update[f"{name}:scale"].sqrt()  # both factors train at one rate, so they share their scale
+        update[f"{name}:up"] *= root
+        update[f"{name}:down"] *= root[:, None]
+    state = {key: source.get(key, 0) + update.get(_key_in_update(key), 0) for key in student.state_dict()}
+    student.load_state_dict(state)
+
+
+def _key_in_update(key: str) -> str:
+    layer, _, name = key.rpartition(".")
+    return f"{layer}.weight:{name}" if name in _FACTORS else key
 
 
 def _in_8_bits(factor: Tensor, dim: int) -> tuple[Tensor, Tensor]:

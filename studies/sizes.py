@@ -58,10 +58,11 @@ if __name__ == "__main__":
     args.work.mkdir(exist_ok=True)
     for sides in args.sizes:
         files = sorted(args.photos.glob("*.JPEG"))[:: 2 if max(sides) <= 224 else 5]
-        kept = args.work / f"{args.width} {sides} {len(files)}.npy"
-        if not kept.exists():
-            np.save(kept, [hits_of(model, files, sides) for model in models])
-        source, ours = hits = 100.0 * np.load(kept)
+        kept = [args.work / f"{name} {sides}.npy" for name in names]
+        for model, file in zip(models, kept, strict=True):
+            if not file.exists():
+                np.save(file, hits_of(model, files, sides))
+        source, ours = hits = 100.0 * np.stack([np.load(file) for file in kept])
         low, high = bootstrap([ours - source], np.mean, method="percentile", rng=0).confidence_interval
         scores[sides] = hits.mean(axis=1)
         print(f"{sides}: {source.mean():.1f} -> {ours.mean():.1f} ({low:+.1f} to {high:+.1f})", flush=True)

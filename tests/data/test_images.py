@@ -93,3 +93,23 @@ def test_every_format_is_found_and_nothing_else(tmp_path):
     skipped = {}
     assert list(find_images(tmp_path, skipped.__setitem__)) == [tmp_path / name for name in images]
     assert len(skipped) == len(others) + 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bands", "options"),
+    [
+        (np.uint8, 3, {}),
+        (np.uint8, 3, {"extratags": [(42113, "s", 0, "0", True)]}),
+        (np.uint8, 4, {"extrasamples": [2]}),
+        (np.uint16, 4, {"extrasamples": [1], "extratags": [(274, "H", 1, 6, True)]}),
+        (np.float32, 3, {}),
+    ],
+)
+def test_an_image_that_is_converted_in_strips_is_the_same(tmp_path, monkeypatch, dtype, bands, options):
+    values = np.random.default_rng(0).integers(1, 200, (23, 10, bands)).astype(dtype)
+    values[..., 3:] = 255
+    values[5:9] = 0
+    tifffile.imwrite(file := tmp_path / "image.tif", values, photometric="rgb", **options)
+    whole = np.asarray(read_image(file))
+    monkeypatch.setattr("timm_rope_vit.data.images._STRIP_PIXELS", 40)
+    assert whole.std() > 10 and np.array_equal(read_image(file), whole)

@@ -1,11 +1,12 @@
 import pytest
 import torch
 from designs import plain_vit
+from tiling import TiledTargets
 from torch.testing import assert_close
 
 from timm_rope_vit import convert
 from timm_rope_vit.distillation.outputs import outputs_of
-from timm_rope_vit.distillation.targets import Targets, position_map
+from timm_rope_vit.distillation.targets import position_map
 
 
 @torch.no_grad()
@@ -23,7 +24,7 @@ def test_a_large_image_gets_the_mean_of_its_tiles(tiles_down, tiles_across):
             coverage[top : top + 4, left : left + 4] += 1
             logits.append(tile.logits)
 
-    targets = Targets(teacher, subtracted)(images)
+    targets = TiledTargets(teacher, subtracted)(images)
     assert_close(targets.patches, (patches / coverage).float(), rtol=0, atol=1e-4)
     assert_close(targets.logits, torch.stack(logits).mean(dim=0), rtol=0, atol=1e-4)
 

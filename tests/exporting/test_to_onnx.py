@@ -80,6 +80,19 @@ def test_an_int8_copy_is_small_states_its_agreement_and_is_refused_if_that_is_po
 
 
 @pytest.mark.ci
+def test_a_layer_with_a_huge_input_stays_in_float(tmp_path):
+    model = timm.create_model("vit_rope_axial_tiny", depth=1, img_size=64, num_classes=0, init_values=0).eval()
+    with torch.no_grad():
+        model.blocks[0].mlp.fc1.bias[0] = 1000
+        model.blocks[0].mlp.fc2.weight[:, 0] = 0
+    timm_rope_vit.export(model, tmp_path / "m", format="onnx-int8", images=photos(tmp_path / "photos", "plain"))
+    assert "most of its linear layers are in int8" in (tmp_path / "m/README.md").read_text()
+    x = torch.randn(1, 3, 48, 80)
+    (features,) = onnxruntime.InferenceSession(tmp_path / "m/model.onnx").run(None, {"images": x.numpy()})
+    assert torch.cosine_similarity(torch.from_numpy(features), model(x)) > 0.99
+
+
+@pytest.mark.ci
 def test_weights_past_the_limit_go_beside_the_graph(tmp_path, monkeypatch):
     monkeypatch.setattr("timm_rope_vit.exporting.to_onnx._MAX_INLINE_BYTES", 1000)
     timm_rope_vit.export(small("vit_rope_axial_tiny", depth=1), tmp_path / "m", format="onnx")

@@ -1,17 +1,20 @@
 """An update, from the training that makes it to the model that merges it."""
 
+from functools import partial
+
 import pytest
 import torch
 from designs import plain_vit
 from forgetting import PositionPenalty
-from packing import save_update, update_of
+from packing import continue_from, save_update, update_of
 from PIL import Image
 from safetensors.torch import load_file
 from sklearn.datasets import load_sample_image
+from tiling import TiledTargets
 from torch.testing import assert_close
 
 from timm_rope_vit import convert, distil
-from timm_rope_vit.distillation.batches import Canvas
+from timm_rope_vit.distillation.batches import Shape
 from timm_rope_vit.distillation.low_rank import merge_updates
 from timm_rope_vit.distillation.training import Recipe
 from timm_rope_vit.formats.updates import needs_update, with_update
@@ -19,10 +22,10 @@ from timm_rope_vit.formats.updates import needs_update, with_update
 pytestmark = pytest.mark.filterwarnings("ignore:On held-out crops")
 SCAN = Image.fromarray(load_sample_image("china.jpg")).reduce(4)
 RECIPE = Recipe(
-    (Canvas(), Canvas(2, 3, side_by_side=2)),
     rank=2,
     rates={"": 1e-2},
-    penalised_steps=2,
+    shapes=(Shape((16, 16), (16, 16)), Shape((24, 32), (24, 32), side_by_side=2)),
+    targets=TiledTargets,
     penalty=PositionPenalty().of_step,
 )
 
@@ -55,7 +58,8 @@ def test_a_run_goes_on_from_a_saved_update(tmp_path):
     source, file, images = convert(plain_vit()), tmp_path / "update.safetensors", torch.randn(2, 3, 16, 16)
     first = distil(source, SCAN, steps=6, recipe=RECIPE, rope="axial")
     save_update(update_of(first, source.state_dict()), source.state_dict(), "me/source", file)
-    second = distil(source, SCAN, steps=1, recipe=Recipe(rank=2, rates={"": 0.0}, start=file), rope="axial")
+    still = Recipe(rank=2, rates={"": 0.0}, start=partial(continue_from, file))
+    second = distil(source, SCAN, steps=1, recipe=still, rope="axial")
     assert_close(second(images), first(images), rtol=0, atol=0.02)
 
 

@@ -18,8 +18,8 @@ def fitted(features, targets, groups=None):
     """A function from features to calibrated probabilities."""
     bags = Bags.of(features[:, None], torch.device("cpu"))
     folds = folds_of(targets.numpy(), list(map(str, range(len(targets)) if groups is None else groups)))
-    state, sharpness = fit_head(bags, targets), sharpness_of(held_out_logits(bags, targets, folds), targets)
-    return lambda new: (sharpness * F.linear(new, **state)).softmax(dim=1)
+    state, factor = fit_head(bags, targets, sharpness_of(held_out_logits(bags, targets, folds), targets))
+    return lambda new: (factor * F.linear(new, **state)).softmax(dim=1)
 
 
 @pytest.mark.parametrize(("classes", "count", "tolerance"), [(2, 300, 0.04), (6, 100, 0.04), (4, 12, 0.1)])
@@ -60,3 +60,16 @@ def test_any_numbers_of_points_give_a_head_that_knows_every_class(counts):
     features, targets = clouds(counts, 0.1, seed=0)
     features[:, 0] = 3  # a constant feature
     assert torch.equal(fitted(features, targets)(features).argmax(dim=1), targets)
+
+
+def test_one_odd_patch_decides_under_lighting_that_varies_far_more():
+    draw = torch.Generator().manual_seed(0)
+    lighting, defect = torch.randn(2, 48, generator=draw)
+    targets = torch.arange(440) % 2
+    patches = torch.randn(440, 30, 48, generator=draw) + 10 * torch.randn(440, 1, 1, generator=draw) * lighting
+    patches[:, 7] += 3 * targets[:, None] * defect
+    bags = Bags.of([own[: 20 + index % 11] for index, own in enumerate(patches[:40])], torch.device("cpu"))
+    state, _ = fit_head(bags, targets[:40], 1.0)
+    scores = F.linear(patches[40:], **state)
+    assert (scores.logsumexp(dim=1).argmax(dim=1) == targets[40:]).float().mean() > 0.8
+    assert (scores[1::2, :, 1].argmax(dim=1) == 7).float().mean() > 0.9

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("SMALLEST", "LARGEST"),
         help="train the copy to be right at all sizes and shapes between these sides, such as 96 512",
     )
-    parser.add_argument("--steps", type=positive, help="default: 500, or 1,500 with --size-range")
+    parser.add_argument("--steps", type=positive, help="default: 500, or 1,000 with --rope, or 1,500 with --size-range")
     parser.add_argument("--seed", type=int, default=0, help="decides the crops (default: %(default)s)")
     add_hardware(parser, batch_size=4)
     convert.add_options(parser)

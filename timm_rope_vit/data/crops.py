@@ -89,8 +89,8 @@ def _scans_that_fit(pixels_of: dict[str, int]) -> set[str]:
 class Crops:
     """Crops at every scale, from an enlarged detail to, most often, a region's whole width."""
 
-    def __init__(self, regions: Sequence[Region], channels: int, seed: int) -> None:
-        self.regions, self.channels, self.seed = regions, channels, seed
+    def __init__(self, regions: Sequence[Region], channels: int, seed: int, least_share: float = 0.0) -> None:
+        self.regions, self.channels, self.seed, self.least_share = regions, channels, seed, least_share
         self._kept = {region: self._read(region) for region in regions if region.is_kept}
 
     def cut(self, index: int, *sizes: Sequence[int]) -> list[Tensor]:
@@ -105,7 +105,7 @@ class Crops:
             top, bottom = region.start * bottom, region.end * bottom
         largest = min((right - left) / width, (bottom - top) / height)
         finest = math.sqrt(max(map(math.prod, sizes)) / (height * width)) / _MAX_ZOOM
-        low, high = math.log(min(finest, largest)), math.log(largest)
+        low, high = math.log(max(min(finest, largest), self.least_share * largest)), math.log(largest)
         scale = math.exp(draw.triangular(low, high, high))
         left, top = draw.uniform(left, right - scale * width), draw.uniform(top, bottom - scale * height)
         box = max(left, 0), max(top, 0), min(left + scale * width, right), min(top + scale * height, bottom)

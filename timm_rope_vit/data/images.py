@@ -1,5 +1,6 @@
 """Read an image file as a viewer would show it."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ from .raw_images import RawImage, from_array, from_pillow
 MAX_PIXELS = 120_000_000  # about 0.5 GB once decoded
 MAX_ASPECT = 1000  # preprocessing enlarges the shorter side, and the longer one with it
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
+_STRIP_PIXELS = 2**21  # that are converted at once, since each step makes a copy
 _NOT_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")  # Pillow recognises these, but needs help to decode them
 _TO_UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -89,19 +91,24 @@ def opened(file: ImageSource, max_pixels: int = MAX_PIXELS) -> Iterator[Stored]:
 def as_shown(stored: Stored, channels: int, levels: Levels | None = None) -> Image.Image:
     if channels not in MODES:
         raise ValueError(f"an image file has 1, 3 or 4 channels, but the model takes {channels}; call it from Python")
-    if isinstance(stored, RawImage):
-        image, profile = stored.to_image(levels, keep_fourth_band=channels == 4), stored.profile
-    else:
+    if isinstance(stored, Image.Image):
         stored.load()  # this turns a TIFF upright, and removes its tag
-        image, profile = stored, stored.info.get("icc_profile")
-    if isinstance(profile, bytes):
-        image = to_srgb(image, profile)
-    image = upright(image, orientation_of(stored))
-    if image.has_transparency_data and channels != 4:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    shown = image.convert(MODES[channels])
-    shown.info = {}  # all of it has been applied, and must not be applied again to a saved copy
-    return shown
+    width, height = stored.size
+    rows = math.ceil(_STRIP_PIXELS / width)
+    tops = range(0, height, rows)
+    if isinstance(stored, RawImage):
+        strips, profile = stored.strips(rows, levels, keep_fourth_band=channels == 4), stored.profile
+    else:
+        strips = (stored.crop((0, top, width, min(top + rows, height))) for top in tops)
+        profile = stored.info.get("icc_profile")
+    shown = Image.new(MODES[channels], stored.size)  # with no tags, which must not be applied again to a saved copy
+    for top, strip in zip(tops, strips, strict=True):
+        if isinstance(profile, bytes):
+            strip = to_srgb(strip, profile)
+        if strip.has_transparency_data and channels != 4:
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+        shown.paste(strip.convert(shown.mode), (0, top))
+    return upright(shown, orientation_of(stored))
 
 
 def orientation_of(stored: Stored) -> int:
@@ -115,8 +122,10 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
 
 def missing_pixels(stored: Stored) -> np.ndarray | None:
     """(height, width) and upright, true where nothing was measured. None for most images."""
-    if not isinstance(stored, RawImage) or stored.missing is None:
+    if not isinstance(stored, RawImage):
         return None
+    if stored.missing is None or orientation_of(stored) == 1:
+        return stored.missing
     return np.asarray(upright(Image.fromarray(stored.missing), orientation_of(stored)))
 
 

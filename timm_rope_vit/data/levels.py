@@ -7,7 +7,6 @@ import numpy as np
 
 _DEPTHS = range(8, 65, 2)  # sensors have an even number of bits
 _TAIL, _BULK = 0.001, 0.1  # shares of an image's pixels; the second also of a set's images
-_SAMPLE = 2**20
 
 
 class Levels(NamedTuple):
@@ -33,7 +32,6 @@ class Spread(NamedTuple):
     @classmethod
     def of(cls, values: np.ndarray) -> "Spread":
         """`values` is flat and not empty. A saturated spot counts only if it is large."""
-        values = values[:: len(values) // _SAMPLE + 1]
         is_float = values.dtype.kind == "f"
         limit = np.inf if is_float else np.iinfo(values.dtype).max
         unsaturated = values[values < limit]

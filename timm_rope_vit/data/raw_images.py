@@ -1,5 +1,7 @@
 """Images that Pillow would clip, truncate or scramble: those with more than 8 bits, a fourth band or missing pixels."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import IO
@@ -10,7 +12,7 @@ from PIL import ExifTags, Image
 from ..system.extras import explained_imports
 from .levels import Levels, Spread, levels_of, top_of_depth
 
-_ROWS_AT_ONCE = 256
+_SAMPLE = 2**20  # values of one image, on which its levels are found
 
 
 @dataclass(frozen=True)
@@ -36,36 +38,45 @@ class RawImage:
     @cached_property
     def missing(self) -> np.ndarray | None:
         """(height, width), true where nothing was measured. In 8 bits, one band may hold that value by chance."""
-        missing = ~np.isfinite(self.values).all(axis=2) if self.values.dtype.kind == "f" else None
-        if self.nodata is None:
-            return missing
-        matches = self.values == self.nodata
-        declared = matches.all(axis=2) if self.values.itemsize == 1 else matches.any(axis=2)
-        return declared if missing is None else declared | missing
+        is_float = self.values.dtype.kind == "f"
+        if self.nodata is None and not is_float:
+            return None
+        needs_all = self.values.itemsize == 1
+        missing = np.full(self.values.shape[:2], needs_all)
+        for band in np.moveaxis(self.values, 2, 0):
+            is_void = ~np.isfinite(band) | (band == self.nodata) if is_float else band == self.nodata
+            (np.logical_and if needs_all else np.logical_or)(missing, is_void, out=missing)
+        return missing
 
     @cached_property
     def spread(self) -> Spread | None:
         """None where the type alone fixes the scale, or nothing was measured."""
-        measured = self.values if self.missing is None else self.values[~self.missing]
-        return Spread.of(measured.ravel()) if self.values.dtype != np.uint8 and measured.size else None
+        if self.values.dtype == np.uint8:
+            return None
+        step = math.ceil(math.sqrt(self.values.size / _SAMPLE))
+        sample = self.values[::step, ::step]
+        measured = sample if self.missing is None else sample[~self.missing[::step, ::step]]
+        return Spread.of(measured.ravel()) if measured.size else None
 
-    def to_image(self, levels: Levels | None, keep_fourth_band: bool) -> Image.Image:
-        """The image in 8 bits, on these levels or its own. A fourth band lies in the place of alpha."""
+    def strips(self, rows: int, levels: Levels | None, keep_fourth_band: bool) -> Iterator[Image.Image]:
+        """From the top down, in 8 bits, on these levels or its own. A fourth band lies in the place of alpha."""
         values = self.values if keep_fourth_band else self.values[..., :3]
         if levels is None or (values.dtype.kind == "f" and levels.black == 0 and self._is_fraction()):
             levels = levels_of([self.spread])
-        pixels = _to_8_bits(values, levels)
-        if self.is_min_white:
-            pixels = 255 - pixels
-        if self.missing is not None:
-            pixels[self.missing] = 0
-        if self.alpha is None:
-            return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-        opaque = 1 if self.alpha.dtype.kind == "f" else top_of_depth(self.alpha.max())
-        bands = *np.moveaxis(pixels, 2, 0), _to_8_bits(self.alpha, Levels(0, opaque))
-        mode = "LA" if len(bands) == 2 else "RGBA"
-        stored_mode = mode.replace("A", "a") if self.is_premultiplied else mode
-        return Image.merge(stored_mode, list(map(Image.fromarray, bands))).convert(mode)
+        opaque = 1 if self.alpha is None or self.alpha.dtype.kind == "f" else top_of_depth(self.alpha.max())
+        for strip in (slice(top, top + rows) for top in range(0, len(values), rows)):
+            pixels = _to_8_bits(values[strip], levels)
+            if self.is_min_white:
+                pixels = 255 - pixels
+            if self.missing is not None:
+                pixels[self.missing[strip]] = 0
+            if self.alpha is None:
+                yield Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+                continue
+            bands = *np.moveaxis(pixels, 2, 0), _to_8_bits(self.alpha[strip], Levels(0, opaque))
+            mode = "LA" if len(bands) == 2 else "RGBA"
+            stored_mode = mode.replace("A", "a") if self.is_premultiplied else mode
+            yield Image.merge(stored_mode, list(map(Image.fromarray, bands))).convert(mode)
 
     def _is_fraction(self) -> bool:
         return self.spread is not None and self.spread.is_fraction
@@ -102,8 +113,5 @@ def _to_8_bits(values: np.ndarray, levels: Levels | None) -> np.ndarray:
     if levels is None or values.dtype == np.uint8:
         return values.astype(np.uint8) if values.dtype == np.uint8 else np.zeros(values.shape, np.uint8)
     white = levels.white if values.dtype.kind == "f" else min(levels.white, np.iinfo(values.dtype).max)
-    gain, pixels = np.float32(255 / (white - levels.black)), np.empty(values.shape, np.uint8)
-    for top in range(0, len(values), _ROWS_AT_ONCE):  # all of a large image would not fit in floats
-        rows = np.nan_to_num(values[top : top + _ROWS_AT_ONCE].astype(np.float32)).clip(levels.black, white)
-        pixels[top : top + _ROWS_AT_ONCE] = np.rint((rows - np.float32(levels.black)) * gain)
-    return pixels
+    within = np.nan_to_num(values.astype(np.float32)).clip(levels.black, white)
+    return np.rint((within - np.float32(levels.black)) * np.float32(255 / (white - levels.black))).astype(np.uint8)

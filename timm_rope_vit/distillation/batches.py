@@ -16,7 +16,6 @@ from torch import Tensor
 
 from ..data.crops import Crops
 from ..models.backbone import Backbone
-from .targets import tile_step
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples cover a range evenly, however few are taken
 _MAX_ASPECT = 3.0
@@ -24,20 +23,12 @@ _OWN_ASPECT_SHARE = 0.4
 _VARIED_STEPS_IN_A_ROW = 3
 
 
-class Canvas(NamedTuple):
-    """Each crop is as large as this many of the teacher's half-overlapping tiles."""
-
-    tiles_down: int = 1
-    tiles_across: int = 1
-    side_by_side: int = 1  # crops in one image, which teach a patch to ignore what is far from it
-
-
 class Shape(NamedTuple):
     """The height and width at which each model sees the same crop."""
 
     student: Sequence[int]
     teacher: Sequence[int]
-    side_by_side: int = 1
+    side_by_side: int = 1  # crops in one image, which teach a patch to ignore what is far from it
 
 
 class Batch(NamedTuple):
@@ -50,14 +41,6 @@ class Views(NamedTuple):
 
     student: Tensor
     teacher: Tensor
-
-
-def canvas_shapes(canvases: Sequence[Canvas], teacher: Backbone) -> Iterator[Shape]:
-    """The canvases in turn. Both models see them at one scale."""
-    (height, width), (down, across) = teacher.patch_embed.img_size, tile_step(teacher)
-    for canvas in itertools.cycle(canvases):
-        size = height + (canvas.tiles_down - 1) * down, width + (canvas.tiles_across - 1) * across
-        yield Shape(size, size, canvas.side_by_side)
 
 
 def varied_shapes(size_range: Sequence[int], teacher: Backbone) -> Iterator[Shape]:

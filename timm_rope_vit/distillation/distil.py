@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..data.crops import Crops, hold_out, photo_files
 from ..data.finding import Images
@@ -26,7 +26,7 @@ from .student import new_student, open_teacher, take_later_options
 from .targets import Targets, position_map
 from .training import Recipe, Schedule, train
 
-_STEPS, _STEPS_AT_MANY_SIZES = 500, 1500
+_STEPS, _STEPS_FOR_ROPE, _STEPS_AT_MANY_SIZES = 500, 1000, 1500
 _MAX_SIDE = 2048  # of a crop, whose attention is global
 _HELD_OUT_CROPS = 32
 _MAP_SHARE = 0.25  # of the training crops, which the map of position averages
@@ -64,7 +64,7 @@ def distil(
         size_range: The smallest and the largest side in pixels, such as (96, 512), at which the copy is to be right.
             It then trains on crops of many sizes and shapes, while the source sees each at its own size. A ViT gets
             axial RoPE, `coords="rescaled"` and no windows.
-        steps: Training steps: by default 500, or 1,500 with `size_range`.
+        steps: Training steps: by default 500, or 1,000 with `rope`, or 1,500 with `size_range`.
         batch_size: Crops in each step.
         device: Where to train: by default a GPU, if there is one. The result is on the CPU, in eval mode.
         precision: "bf16" or "float32". The default is bf16 where the device has instructions for it.
@@ -73,6 +73,8 @@ def distil(
         recipe: For the script that makes our own weights.
         **options: Those of `convert`. `rope="axial"` or `"mixed"` takes the place of the table.
     """
+    if steps is None:
+        steps = _STEPS_AT_MANY_SIZES if size_range else _STEPS_FOR_ROPE if options.get("rope") else _STEPS
     schedule = _checked_schedule(steps, batch_size, size_range)
     training_crops = schedule.steps * batch_size
     device, recipe = usable_device(device), recipe or Recipe()
@@ -87,13 +89,14 @@ def distil(
             convert(student, **later)  # so that a refusal comes before the training
         announce("Reading the photos, and comparing the untrained copy with the source.")
         regions = hold_out(files, training_crops, teacher.patch_embed.img_size, seed)
-        crops, held_out = (Crops(own, teacher.in_chans, seed) for own in regions)
+        crops, held_out = (Crops(own, teacher.in_chans, seed, recipe.least_crop) for own in regions)
         photos = [(Path(region.file).name, Path(region.file).stat().st_size) for region in crops.regions]
         weights = f"{sum(parameter.double().sum() for parameter in teacher.parameters()):.6g}"
-        settings = model_arguments(student), weights, photos, schedule, seed, recipe._replace(penalty=None)
+        settings = model_arguments(student), weights, photos, schedule, seed, recipe._replace(start=None, penalty=None)
         saved = SavedRun(None if checkpoint is None else Path(checkpoint), settings)
 
-        targets = _targets_for(student.to(device), teacher.to(device), crops, training_crops)
+        student, teacher = student.to(device), teacher.to(device)
+        targets = recipe.targets(teacher, _map_to_lose(student, teacher, crops, training_crops))
 
         def agreement_at(shape: Shape) -> dict[str, float]:
             batches = plain_batches(_HELD_OUT_CROPS, _SMALL_BATCH, shape)
@@ -106,9 +109,7 @@ def distil(
         return convert(student.cpu(), **later) if later else student.cpu()
 
 
-def _checked_schedule(steps: int | None, batch_size: int, size_range: Sequence[int] | None) -> Schedule:
-    if steps is None:
-        steps = _STEPS if size_range is None else _STEPS_AT_MANY_SIZES
+def _checked_schedule(steps: int, batch_size: int, size_range: Sequence[int] | None) -> Schedule:
     if steps < 1 or batch_size < 1:
         raise ValueError(f"steps and batch_size must be positive, not {steps} and {batch_size}.")
     if size_range is None:
@@ -125,14 +126,14 @@ def _checked_schedule(steps: int | None, batch_size: int, size_range: Sequence[i
     return Schedule(steps, batch_size, tuple(size_range))
 
 
-def _targets_for(student: Backbone, teacher: Backbone, crops: Crops, training_crops: int) -> Targets:
+def _map_to_lose(student: Backbone, teacher: Backbone, crops: Crops, training_crops: int) -> Tensor | None:
     """Features are to lose their map of position with the embedding. A head may have learned to expect it."""
     loses_embedding = teacher.pos_embed is not None and student.pos_embed is None
     if teacher.num_classes > 0 or not loses_embedding:
-        return Targets(teacher)
+        return None
     count = min(max(round(_MAP_SHARE * training_crops), _MIN_MAP_CROPS), _MAX_MAP_CROPS)
     batches = cut_batches(crops, plain_batches(count, _SMALL_BATCH, own_shape(teacher)), teacher)
-    return Targets(teacher, position_map(teacher, (views.teacher for views in batches)))
+    return position_map(teacher, (views.teacher for views in batches))
 
 
 def _report(

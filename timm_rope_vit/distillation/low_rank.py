@@ -1,17 +1,12 @@
 """Train a student's matrices through updates of low rank, which cannot overfit a few photos and make a small file."""
 
-from pathlib import Path
-
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ..formats.format import State
-from ..formats.updates import load_update, updated_matrix
+from ..formats.updates import updated_matrix
 from ..models.backbone import Backbone, blocks_in
-
-_FACTORS = ("up", "down", "basis")
 
 
 class LowRankLinear(nn.Module):
@@ -69,22 +64,6 @@ def merge_updates(student: Backbone) -> None:
         if isinstance(layer, LowRankLinear):
             student.set_submodule(name, layer.merged())
     student.requires_grad_(True)
-
-
-def continue_from(student: Backbone, source: State, file: Path) -> None:
-    """Give a student of limited rank the weights of a saved update."""
-    update = load_update(file)
-    for name in [key.removesuffix(":scale") for key in update if key.endswith(":scale")]:
-        root = update[f"{name}:scale"].sqrt()  # both factors train at one rate, so they share their scale
-        update[f"{name}:up"] *= root
-        update[f"{name}:down"] *= root[:, None]
-    state = {key: source.get(key, 0) + update.get(key_in_update(key), 0) for key in student.state_dict()}
-    student.load_state_dict(state)
-
-
-def key_in_update(key: str) -> str:
-    layer, _, name = key.rpartition(".")
-    return f"{layer}.weight:{name}" if name in _FACTORS else key
 
 
 def _change_of_basis(source: Tensor, fitted: Tensor, head_dim: int) -> Tensor:

@@ -4,7 +4,6 @@ import itertools
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,17 +16,8 @@ from ..hub.folder import model_arguments
 from ..models.backbone import Backbone
 from ..system.wording import announce
 from .agreement import loss_of
-from .batches import (
-    Canvas,
-    Views,
-    canvas_shapes,
-    cut_batches,
-    own_shape,
-    plain_batches,
-    training_batches,
-    varied_shapes,
-)
-from .low_rank import continue_from, limit_rank, merge_updates
+from .batches import Shape, Views, cut_batches, own_shape, plain_batches, training_batches, varied_shapes
+from .low_rank import limit_rank, merge_updates
 from .outputs import outputs_of
 from .resuming import SavedRun
 from .rope_fit import fit_rope
@@ -39,11 +29,10 @@ Rates = dict[str, float]  # a parameter has the rate of the first of these parts
 
 _FIT_PAIRS = 32 * 257**2  # of tokens, in the crops that the tables are fitted on
 _WARM_UP_SHARE = 0.05
-_PENALISED_RATE_SHARE = 0.5
 _RATES_OF_TABLES = {".rel_bias.": 3e-2, "": 3e-5}
 _RATES_OF_TABLES_WITH_A_HEAD = {".rel_bias.": 6e-2, "norm": 1.5e-3, ".bias": 1.5e-3, "": 3e-5}
 _RATES_OF_OTHERS = {".rel_bias.table": 3e-2, ".rope.": 3e-3, ".qkv.": 3e-4, "": 7e-5}
-_RATES_AT_LOW_RANK = {".rel_bias.table": 3e-2, ".rope.": 3e-3, ".basis": 1e-3, ".qkv.bias": 2e-2, "": 6e-4}
+RATES_AT_LOW_RANK = {".rel_bias.table": 3e-2, ".rope.": 3e-3, ".basis": 1e-3, ".qkv.bias": 2e-2, "": 6e-4}
 _DEFAULT_RANK = 32
 _SECONDS_BETWEEN_LINES = 30
 
@@ -58,12 +47,13 @@ class Schedule(NamedTuple):
 class Recipe(NamedTuple):
     """What the making of our own weights changes in a distillation."""
 
-    canvases: tuple[Canvas, ...] = (Canvas(),)  # the steps take them in turn
     rank: int | None = None  # the matrices train through updates of this rank, which stay on the result
     rates: Rates | None = None
-    penalised_steps: int = 0  # the last steps, which also have the penalty, in a second and gentler cycle
+    least_crop: float = 0.0  # a share of the largest that a photo allows
+    shapes: Sequence[Shape] = ()  # the steps take them in turn
+    targets: type[Targets] = Targets
+    start: Callable[[Backbone, Backbone], None] | None = None  # sets the student's weights, given the teacher
     penalty: Callable[[Backbone, Tensor, int], Tensor] | None = None  # from the student, a crop and the step
-    start: Path | None = None  # an update of that rank, from which to go on
 
 
 @torch.enable_grad()
@@ -86,24 +76,24 @@ def train(
     if rank:
         limit_rank(student, teacher, rank)
     if recipe.start:
-        continue_from(student, teacher.state_dict(), recipe.start)
+        recipe.start(student, teacher)
 
     groups = _parameter_groups(student, recipe.rates or _rates_for(student, fit, rank))
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=device.type in ("cpu", "cuda"))
     saved.restore(student, optimizer)
-    first_steps = steps - recipe.penalised_steps
-    scheduler = LambdaLR(optimizer, lambda step: _share_of_peak_rate(done + step, first_steps, steps))
+    scheduler = LambdaLR(optimizer, lambda step: _share_of_peak_rate(done + step, steps))
     # The branches show the way to a student that starts far off, or whose head reads few of the last tokens.
     is_guided = has_far_to_go or (is_vit and (fit is not fit_tables or student.num_classes > 0))
 
-    shapes = varied_shapes(size_range, teacher) if size_range else canvas_shapes(recipe.canvases, teacher)
+    in_turn = itertools.cycle(recipe.shapes or [own_shape(teacher)])
+    shapes = varied_shapes(size_range, teacher) if size_range else in_turn
     batches = itertools.islice(training_batches(shapes, batch_size, teacher), done, steps)
     for step, views in enumerate(with_progress(cut_batches(crops, batches, teacher), done, steps), done):
         with torch.autocast(device.type, torch.bfloat16, enabled=schedule.is_bf16):
             theirs = targets(views.teacher, is_guided)
             ours = outputs_of(student, views.student, is_guided)
         loss_of(student, ours, theirs).backward()
-        if recipe.penalty and step >= first_steps and views.student.shape[2:] == teacher.patch_embed.img_size:
+        if recipe.penalty and views.student.shape[2:] == teacher.patch_embed.img_size:
             recipe.penalty(student, views.student[0], step).backward()
         nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         optimizer.step()
@@ -116,19 +106,13 @@ def train(
 
 def _rates_for(student: Backbone, fit: Fit | None, rank: int | None) -> Rates:
     if rank:
-        return _RATES_AT_LOW_RANK
+        return RATES_AT_LOW_RANK
     if fit is fit_tables:
         return _RATES_OF_TABLES_WITH_A_HEAD if student.num_classes else _RATES_OF_TABLES
     return _RATES_OF_OTHERS
 
 
-def _share_of_peak_rate(step: int, first_steps: int, steps: int) -> float:
-    if first_steps <= step < steps:
-        return _PENALISED_RATE_SHARE * _cycle(step - first_steps, steps - first_steps)
-    return _cycle(step, first_steps) if step < steps else 0.0
-
-
-def _cycle(step: int, steps: int) -> float:
+def _share_of_peak_rate(step: int, steps: int) -> float:
     """A linear warm-up, until it meets a linear decay to zero."""
     return min((step + 1) / (_WARM_UP_SHARE * steps), 1 - step / steps)
 

@@ -1,5 +1,6 @@
 """Quantise an ONNX file's linear layers to int8, as far as its answers on the user's images allow."""
 
+import copy
 import random
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,17 +37,23 @@ def sample_inputs(model: Backbone, task: TaskCard, images: Sequence[ImageSource]
 
 
 def quantise(file: Path, inputs: list[np.ndarray], task: TaskCard) -> str:
-    """Replace the file by its int8 copy, and say how well they agree."""
-    expected, graph = _outputs(file, inputs), onnx.load(file)
-    weights = {tensor.name for tensor in graph.graph.initializer}
-    linears = [node.name for node in graph.graph.node if node.op_type == "MatMul" and node.input[1] in weights]
-    # Without VNNI, an x86 CPU overflows on weights of the full range.
-    quantize_dynamic(graph, file, ["MatMul"], per_channel=True, reduce_range=True, nodes_to_quantize=linears)
-    is_close, agreement = _agreement(expected, _outputs(file, inputs), task)
-    agreement = f"On {counted(len(inputs), 'image')}, {agreement}."
-    if not is_close:
-        raise ValueError(f"The int8 copy differs too much, so nothing was written. {agreement} Use format='onnx'.")
-    return f"It takes any size, and its linear layers are in int8. {agreement}"
+    """Replace the file by its int8 copy, and say how well they agree.
+
+    If too little, the layers that narrow an MLP stay in float. A few of their inputs are huge, and crush the rest.
+    """
+    expected, float_graph = _outputs(file, inputs), onnx.load(file)
+    shapes = {tensor.name: tensor.dims for tensor in float_graph.graph.initializer}
+    linears = [node for node in float_graph.graph.node if node.op_type == "MatMul" and node.input[1] in shapes]
+    widening = [node for node in linears if shapes[node.input[1]][0] <= shapes[node.input[1]][-1]]
+    for layers, nodes in (("its linear layers", linears), ("most of its linear layers", widening)):
+        graph, names = copy.deepcopy(float_graph), [node.name for node in nodes]
+        # Without VNNI, an x86 CPU overflows on weights of the full range.
+        quantize_dynamic(graph, file, ["MatMul"], per_channel=True, reduce_range=True, nodes_to_quantize=names)
+        is_close, agreement = _agreement(expected, _outputs(file, inputs), task)
+        agreement = f"On {counted(len(inputs), 'image')}, {agreement}."
+        if is_close:
+            return f"It takes any size, and {layers} are in int8. {agreement}"
+    raise ValueError(f"The int8 copy differs too much, so nothing was written. {agreement} Use format='onnx'.")
 
 
 def _outputs(file: Path, inputs: list[np.ndarray]) -> list[np.ndarray]:

@@ -57,9 +57,7 @@ def sweep(
     for source in sources:
         for rule, model in _under_rules(source, coords):
             if class_names(model) is None and model.num_classes == len(dataset.classes):
-                model.pretrained_cfg["label_names"] = sorted(
-                    dataset.classes, key=natural_key
-                )  # as train.py orders them
+                model.pretrained_cfg["label_names"] = sorted(dataset.classes, key=natural_key)  # as in train.py
             runs += [(source, rule, window, model) for window in _window_rules(model, windows)]
 
     for (source, rule, window, model), size in itertools.product(runs, sizes):

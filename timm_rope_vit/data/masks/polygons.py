@@ -44,9 +44,8 @@ def draw_polygons(file: str, photo: str, size: tuple[int, int]) -> tuple[np.ndar
         if not (shape := annotation.get("segmentation")):
             raise ValueError("an object has a box but no outline; export it with segmentations")
         is_encoded = isinstance(shape, dict) and isinstance(shape["counts"], str)
-        is_inside = np.atleast_3d(coco.decode(shape if is_encoded else coco.frPyObjects(shape, height, width))).any(
-            axis=2
-        )
+        runs = shape if is_encoded else coco.frPyObjects(shape, height, width)
+        is_inside = np.atleast_3d(coco.decode(runs)).any(axis=2)
         values[is_inside] = names.setdefault(name_of[annotation["category_id"]], len(names))
     return values, list(names)
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from ...hub.inputs import record_training, takes_naflex
 from ...inference.running import Runner
 from ...inference.transforms import whole_transform
 from ...models.features import backbone_of
+from ...models.vit import VisionTransformer
 from ...system.timm_private import update_model_args
 from ...system.wording import counted, listed
 from ..interface import Fitted, Suspect
@@ -77,13 +78,13 @@ def fit(runner: Runner, dataset: Dataset, seed: int) -> Fitted:
     _check_classes(classes, features)
 
     trial = _try(design, features, classes, runner.hardware.device)
-    state = fit_head(trial.bags, trial.targets)
+    state, factor = fit_head(trial.bags, trial.targets, trial.sharpness)
     model.reset_classifier(len(classes), "lse" if design.by_patch else None)
     if design.by_patch:  # a factor inside the log-sum-exp would change the answers
-        setattr(model, "lse_scale", trial.sharpness)  # noqa: B010
-        update_model_args(model, lse_scale=trial.sharpness)
+        cast(VisionTransformer, model).lse_scale = factor
+        update_model_args(model, lse_scale=factor)
     else:
-        state = {key: trial.sharpness * tensor for key, tensor in state.items()}
+        state = {key: factor * tensor for key, tensor in state.items()}
     model.get_classifier().load_state_dict(state)
     record_training(model, "classification", {"max_seq_len": design.patches, "crop_pct": 1.0, "crop_mode": "squash"})
     model.pretrained_cfg.update(label_names=classes, label_descriptions=None)

@@ -21,18 +21,21 @@ Fold = tuple[np.ndarray, np.ndarray]  # the indices to fit on, and those to hold
 
 _FOLDS = 5
 _PENALTY = 5.0  # on the squared weights of standardised features, against the sum of the images' losses
+_SHRINKAGE = 4.0  # added to each direction's variance before patches are whitened; a feature's own is about one
+_TEMPERATURE = 2.0  # of the log-sum-exp; at one, a single patch would decide too much of a whole scene
 _ITERATIONS_ON_PATCHES, _ITERATIONS_ON_VECTORS = 25, 60
+_IMAGES_AT_ONCE = 64
 _SHARPNESSES = torch.logspace(-2, 0.7, 55)
-_USUAL_SHARPNESS, _USUAL_SPREAD = 1.3, 0.3  # of heads on real photos; the second is of its logarithm
+_USUAL_SHARPNESS, _USUAL_SPREAD = 1.5, 0.3  # of heads on real photos; the second is of its logarithm
 _UNVALIDATED_SHARPNESS = 0.3
 _DOUBT = 1.6  # over the classes, the prior of a head that knows nothing; luck goes further with fewer
 
 
 class Bags(NamedTuple):
-    vectors: Tensor  # (images, slots, width), standardised
+    vectors: Tensor  # (images, slots, width): the features, less `mean`, times `transform`
     valid: Tensor  # (images, slots)
     mean: Tensor
-    scale: Tensor
+    transform: Tensor
 
     @classmethod
     def of(cls, bags: Sequence[Tensor], device: torch.device) -> "Bags":
@@ -43,10 +46,23 @@ class Bags(NamedTuple):
         vectors.sub_(mean).mul_(valid[..., None])
         spread = torch.linalg.vector_norm(vectors, dim=(0, 1)) / valid.sum().sqrt()
         scale = spread + 0.1 * spread.median() + 1e-6  # a nearly constant feature must not get a huge weight
-        return cls(vectors.div_(scale), valid, mean, scale)
+        vectors.div_(scale)
+        has_patches = vectors.shape[1] > 1
+        whitening = _whitening(vectors.flatten(0, 1), int(valid.sum())) if has_patches else torch.eye(len(mean))
+        whitening = whitening.to(device) / _TEMPERATURE
+        for some in vectors.split(_IMAGES_AT_ONCE):
+            some.copy_(some @ whitening)
+        return cls(vectors, valid, mean, whitening / scale[:, None])
 
     def logits(self, weight: Tensor, bias: Tensor) -> Tensor:
-        return log_mean_exp(F.linear(self.vectors, weight, bias), self.valid)
+        return _TEMPERATURE * log_mean_exp(F.linear(self.vectors, weight, bias), self.valid)
+
+
+def _whitening(patches: Tensor, count: int) -> Tensor:
+    """Damp the few directions in which all patches vary most, such as the lighting, and keep the mean variance."""
+    variances, directions = torch.linalg.eigh((patches.T @ patches / count).cpu())
+    gains = (variances + _SHRINKAGE).rsqrt()
+    return directions * gains / (variances * gains.square()).mean().sqrt().clamp(min=1e-6)
 
 
 def folds_of(targets: np.ndarray, groups: Sequence[str]) -> list[Fold]:
@@ -61,11 +77,11 @@ def folds_of(targets: np.ndarray, groups: Sequence[str]) -> list[Fold]:
     return [(fitted, held_out) for fitted, held_out in folds if len(set(targets[fitted])) > 1 and len(held_out)]
 
 
-def fit_head(bags: Bags, targets: Tensor) -> dict[str, Tensor]:
-    """The state of a linear layer on the features as the backbone gives them."""
+def fit_head(bags: Bags, targets: Tensor, sharpness: float) -> tuple[dict[str, Tensor], float]:
+    """The state of a linear layer on the features as the backbone gives them, and the factor of its pooled scores."""
     weight, bias = _fit(bags, targets, np.arange(len(targets)))
-    weight = weight / bags.scale
-    return {"weight": weight, "bias": bias - weight @ bags.mean}
+    weight = weight @ bags.transform.T
+    return {"weight": weight, "bias": bias - weight @ bags.mean}, sharpness * _TEMPERATURE
 
 
 def held_out_logits(bags: Bags, targets: Tensor, folds: Sequence[Fold]) -> Tensor:

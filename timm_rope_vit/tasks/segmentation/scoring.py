@@ -116,10 +116,8 @@ class SegmenterEvaluation(Evaluation):
         """The worst confusions: the classes, the percentage of the first's pixels, and which of `worst` shows most."""
         shares = 100 * self.confusion / self.confusion.sum(axis=1, keepdims=True).clip(min=1)
         np.fill_diagonal(shares, 0)
-        pairs = []
-        for painted, guessed in sorted(np.argwhere(shares).tolist(), key=lambda at: -shares[at[0], at[1]])[
-            :_SHOWN_PAIRS
-        ]:
+        pairs, largest_first = [], sorted(np.argwhere(shares).tolist(), key=lambda at: -shares[at[0], at[1]])
+        for painted, guessed in largest_first[:_SHOWN_PAIRS]:
             pixels = [np.sum((own.painted == painted) & (own.guessed == guessed)) for own in self.worst]
             pairs.append((painted, guessed, shares[painted, guessed], int(np.argmax(pixels)) if max(pixels) else None))
         return pairs
