@@ -2,7 +2,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from support import TINY, among, small
+from support import TINY, VITS, among, small
 from torch.export import Dim
 from torch.testing import assert_close
 
@@ -14,6 +14,15 @@ ONE_PER_BACKBONE = ["vit_relbias_tiny", "swin_rope_mixed_tiny"]
 
 def model_and_example(name):
     return small(name, abs_pos=True, rope_coords="rescaled"), (torch.randn(2, 3, 16, 16),)
+
+
+@pytest.mark.parametrize("name", among(TINY, quick=VITS, ci=["swin_relbias_tiny"]))
+def test_one_script_serves_any_size(name):
+    model = small(name, abs_pos=True)
+    scripted = torch.jit.script(model)
+    for size in [(16, 16), (9, 31), (1, 1), (3, 40), (33, 17)]:
+        x = torch.randn(2, 3, *size)
+        assert_close(scripted(x), model(x))
 
 
 @pytest.mark.parametrize("name", among(TINY, ci=ONE_PER_BACKBONE))

@@ -13,13 +13,11 @@ pytestmark = pytest.mark.parametrize("name", TINY)
 
 def test_one_instance_serves_any_size_like_a_fresh_one(name):
     model = small(name, abs_pos=True)
-    scripted = torch.jit.script(model)
     for size in SIZES:
         x = torch.randn(2, 3, *size)
         fresh = timm.create_model(name, abs_pos=True, **small_args(name)).eval()
         fresh.load_state_dict(model.state_dict())
         assert torch.equal(model(x), fresh(x))
-        assert_close(scripted(x), model(x))
         assert_close(model(x[1:]), model(x)[1:])
 
 
