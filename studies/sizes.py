@@ -8,6 +8,7 @@ Finished sizes are kept in WORK, and not repeated.
 
 import argparse
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import timm
@@ -58,8 +59,9 @@ if __name__ == "__main__":
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     names = [f"vit_{args.width}_patch16_224.augreg_in21k_ft_in1k", f"vit_rope_axial_{args.width}.anysize"]
-    sources = [f"local-dir:{folder}" for folder in args.tuned] if args.tuned else names
-    models = [timm.create_model(source, pretrained=True, dynamic_img_size=True).eval() for source in sources]
+    if args.tuned:
+        names = [f"local-dir:{folder}" for folder in args.tuned]
+    models = [timm.create_model(name, pretrained=True, dynamic_img_size=True).eval() for name in names]
     found = args.photos.rglob("*.jpg") if args.tuned else args.photos.glob("*.JPEG")
     photos = sorted(file.relative_to(args.photos) for file in found)
     step_when_small, step_when_large = (1, 2) if args.tuned else (2, 5)
@@ -67,7 +69,7 @@ if __name__ == "__main__":
     args.work.mkdir(exist_ok=True)
     for sides in args.sizes:
         files = photos[:: step_when_small if max(sides) <= 224 else step_when_large]
-        kept = [args.work / f"{name} {sides}.npy" for name in names]
+        kept = [args.work / f"{quote(name, safe='')} {sides}.npy" for name in names]
         for model, file in zip(models, kept, strict=True):
             if not file.exists():
                 np.save(file, hits_of(model, args.photos, files, sides))
